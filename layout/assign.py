@@ -13,9 +13,9 @@ from itertools import product
 
 import numpy as np
 
-from npubridge.fusions.matching import mixes_channels
 from npubridge.fusions.selections import split_off_last_axis
 from npubridge.ir.builder import Builder
+from npubridge.ir.matching import mixes_channels
 from npubridge.ir.ops import SPECS, Layout
 from npubridge.ir.program import Program, joined_sources
 from npubridge.ir.shuffle import Shuffle, composed, inverse, permuted, strides

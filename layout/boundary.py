@@ -12,7 +12,7 @@ import numpy as np
 from npubridge.errors import ConversionError
 from npubridge.ir.builder import Builder
 from npubridge.ir.program import Program
-from npubridge.ir.tensor import CODES, Array, Quant, Shape, Tensor
+from npubridge.ir.tensor import QUANTIZED, Array, Quant, Shape, Tensor
 
 _TO_NHWC = (0, 2, 3, 1)
 _TO_NCHW = (0, 3, 1, 2)
@@ -121,7 +121,7 @@ class Casts:
         dtype = form.dtype if isinstance(form, Quant) else form
         types = {x.dtype, dtype}
         # TFLite has no direct cast between these.
-        if "float16" in types and types & set(CODES):
+        if "float16" in types and types & set(QUANTIZED):
             x = self.to(x, "float32", sources)
         elif types == {"uint8", "int16"}:
             wide = x.quant if x.dtype == "uint8" else quant

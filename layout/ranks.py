@@ -8,8 +8,7 @@ from npubridge.ir.builder import Builder
 from npubridge.ir.ops import SPECS, Layout
 from npubridge.ir.ops.spec import with_axis
 from npubridge.ir.rewrite import rule
-from npubridge.ir.tensor import Tensor
-from npubridge.layout.views import MAX_RANK
+from npubridge.ir.tensor import MAX_RANK, Tensor
 
 
 def _touched(op: Tensor) -> list[int]:
@@ -66,7 +65,7 @@ def _in_two_steps(b: Builder, op: Tensor) -> Tensor:
             entries[axis] = op.attrs[key][axis]
             x = b.like(op, x, **{key: tuple(entries)})
         return x
-    # Spell out the broadcast that costs least.
+    # Expand the broadcast that costs least.
     _, index, axis = min(
         (tensor.size * op.shape[axis] * (not tensor.is_constant), index, axis)
         for index, tensor in enumerate(op.inputs)

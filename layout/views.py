@@ -7,9 +7,7 @@ from itertools import combinations, pairwise, permutations
 from npubridge.ir.builder import Builder
 from npubridge.ir.rewrite import rule
 from npubridge.ir.shuffle import Shuffle, permuted
-from npubridge.ir.tensor import Shape, Tensor
-
-MAX_RANK = 4
+from npubridge.ir.tensor import MAX_RANK, Shape, Tensor
 
 
 @lru_cache(maxsize=1024)

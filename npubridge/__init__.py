@@ -10,15 +10,15 @@ from npubridge.errors import ConversionError
 
 if TYPE_CHECKING:
     from npubridge.api import convert_subgraph
+    from npubridge.frontend.graph import Graph
+    from npubridge.frontend.registry import register_converter
     from npubridge.fusions import register_fusion
     from npubridge.ir.builder import Builder
     from npubridge.ir.rewrite import rule
     from npubridge.ir.tensor import Tensor
-    from npubridge.registry import register_converter
     from npubridge.report import Report
     from npubridge.result import Result
     from npubridge.segments import Segments, convert_segments, load_segments
-    from npubridge.source import Graph
     from npubridge.targets import Constraint, Target, get_target, register_target
 
 __all__ = [
@@ -43,7 +43,7 @@ __all__ = [
 _HOMES = {
     "Builder": "ir.builder",
     "Constraint": "targets",
-    "Graph": "source",
+    "Graph": "frontend.graph",
     "Report": "report",
     "Result": "result",
     "Segments": "segments",
@@ -53,7 +53,7 @@ _HOMES = {
     "convert_subgraph": "api",
     "get_target": "targets",
     "load_segments": "segments",
-    "register_converter": "registry",
+    "register_converter": "frontend.registry",
     "register_fusion": "fusions",
     "register_target": "targets",
     "rule": "ir.rewrite",

@@ -4,12 +4,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import npubridge.converters  # noqa: F401  (registers the built-in converters)
-from npubridge import options, pipeline, plugins
-from npubridge.readers import Model, read_model
+from npubridge import plugins
+from npubridge.frontend.readers import Model, read_model
+from npubridge.frontend.translate import Cut
+from npubridge.pipeline import options
+from npubridge.pipeline.convert import convert
 from npubridge.result import Result
-from npubridge.samples import Samples
+from npubridge.samples.feeds import Samples
 from npubridge.targets import Target, get_target
-from npubridge.translate import Cut
 
 
 def convert_subgraph(
@@ -43,7 +45,7 @@ def convert_subgraph(
         **{k: v for k, v in locals().items() if k not in ("graph", "calibration")}
     )
     chosen.progress("Reading the model")
-    return pipeline.convert(read_model(graph), chosen, calibration)
+    return convert(read_model(graph), chosen, calibration)
 
 
 def make_options(

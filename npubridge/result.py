@@ -12,7 +12,7 @@ from npubridge.ir.tensor import Array, Quant
 from npubridge.layout.boundary import Port
 from npubridge.report import Report
 from npubridge.report.data import PortEntry
-from npubridge.samples import InputSpec, fit_feed
+from npubridge.samples.feeds import InputSpec, fit_feed
 from npubridge.tflite.runtime import Session
 
 

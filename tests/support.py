@@ -10,9 +10,9 @@ from onnx import helper, numpy_helper
 
 from npubridge import convert_subgraph
 from npubridge.api import make_options
+from npubridge.frontend.readers import read_model
 from npubridge.ir.interpret import interpret
-from npubridge.optimize import optimize
-from npubridge.readers import read_model
+from npubridge.pipeline.prepare import prepare
 
 onnxruntime.set_default_logger_severity(4)
 OP_NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
@@ -191,7 +191,7 @@ def highest_rank(result):
 def assert_rewritten_graph_agrees(model, **options):
     """The graph after all rules, run in float, where no rounding can hide a wrong one."""
     (feed,) = random_feeds(model, 1)
-    made = optimize(read_model(model), make_options(**options))
+    made = prepare(read_model(model), make_options(**options))
     got = interpret(made.program, {n: port.to_file(feed[n]) for n, port in made.inputs.items()})
     floor = 15 if any(rule.approximate for rule in made.rewrites.counts) else 70
     for name, wanted in oracle(model, [feed])[0].items():

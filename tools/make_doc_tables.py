@@ -14,12 +14,12 @@ from pathlib import Path
 
 import npubridge.converters  # noqa: F401  (registers the built-in converters)
 from npubridge import fusions
+from npubridge.frontend.registry import converters
 from npubridge.ir.ops import SPECS
 from npubridge.ir.rewrite import Rule, common_subexpression
 from npubridge.layout.ranks import lower_rank
 from npubridge.layout.views import depth_to_space
 from npubridge.lowering import basics, clamps
-from npubridge.registry import converters
 from npubridge.targets import BUILT_IN, Target
 from npubridge.targets.target import ANY_VERSION
 from npubridge.tflite.versions import needed_runtime

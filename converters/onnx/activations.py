@@ -4,10 +4,10 @@ import math
 
 from npubridge.converters import shapes
 from npubridge.converters.onnx.operands import number, one_of, onnx_op, positions
+from npubridge.frontend.graph import Node
 from npubridge.ir.arranger import positive_axis
 from npubridge.ir.builder import Builder
 from npubridge.ir.tensor import Tensor
-from npubridge.source import Node
 
 
 @onnx_op("Relu")

@@ -8,12 +8,12 @@ import numpy as np
 
 from npubridge.converters.onnx.operands import onnx_op
 from npubridge.errors import ConversionError
+from npubridge.frontend.graph import Node
+from npubridge.frontend.readers.onnx_tensors import element_type
 from npubridge.ir.builder import Binary, Builder, Unary
 from npubridge.ir.emitter import check_size
 from npubridge.ir.ops.spec import require
 from npubridge.ir.tensor import Array, Tensor
-from npubridge.readers.onnx_tensors import element_type
-from npubridge.source import Node
 
 _UNARY: dict[str, Unary] = {
     "Ceil": "ceil", "Cos": "cos", "Erf": "erf", "Exp": "exp", "Floor": "floor", "Log": "log",

@@ -12,7 +12,7 @@ import numpy as np
 
 from npubridge.ir.builder import Builder
 from npubridge.ir.ops import SPECS
-from npubridge.ir.tensor import CODES, Array, Quant, Tensor
+from npubridge.ir.tensor import QUANTIZED, Array, Quant, Tensor
 
 # Besides the pure movers, these commute with any rising affine map of their values.
 _COMMUTING = ("gather", "max", "min", "maximum", "minimum", "max_pool", "resize")
@@ -35,11 +35,11 @@ def decode(b: Builder, codes: Tensor, scale: Array, zero: Array, dtype: str = ""
     if codes.is_constant:
         real = b.constant((codes.value.astype(np.float32) - zero.astype(np.float32)) * scale)
         stored = "int8" if dtype in ("int2", "uint2", "int4", "uint4") else dtype
-        if stored not in CODES or (scale < 0).any():
+        if stored not in QUANTIZED or (scale < 0).any():
             return real
         # Some tools give a channel of zeros the scale zero.
         return b.pin(real, np.where(scale == 0, 1, scale), zero, stored)
-    if dtype not in CODES:
+    if dtype not in QUANTIZED:
         return b.mul(b.sub(b.cast(codes, "float32"), zero), scale)
     # Pinning checks the scale, and refuses several.
     quant: Quant = b.pin(b.cast(codes, "float32"), scale, zero, dtype).attrs["quant"]
@@ -51,7 +51,7 @@ def decode(b: Builder, codes: Tensor, scale: Array, zero: Array, dtype: str = ""
 
 def through_float(b: Builder, x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
     """Apply a function of floats. If x holds codes, so does the result."""
-    if x.dtype not in CODES:
+    if x.dtype not in QUANTIZED:
         return function(x)
     return _as_integers(b, function(_as_reals(b, x)), x.dtype)
 

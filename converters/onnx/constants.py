@@ -7,11 +7,11 @@ import numpy as np
 
 from npubridge.converters.onnx.operands import ints, number, onnx_op, positions
 from npubridge.errors import ConversionError
+from npubridge.frontend.readers.onnx_tensors import element_type
 from npubridge.ir.builder import Builder
 from npubridge.ir.emitter import check_size
 from npubridge.ir.ops.spec import require
 from npubridge.ir.tensor import Array, Tensor
-from npubridge.readers.onnx_tensors import element_type
 
 Branch = Callable[[], list[Tensor]]
 

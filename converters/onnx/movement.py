@@ -5,11 +5,11 @@ from typing import Literal
 from npubridge.converters import shapes
 from npubridge.converters.onnx.operands import IntList, ints, number, one_of, onnx_op, paired
 from npubridge.errors import ConversionError
+from npubridge.frontend.graph import Node
 from npubridge.ir.arranger import Ints, positive_axis
 from npubridge.ir.builder import Builder
 from npubridge.ir.ops.spec import require
 from npubridge.ir.tensor import Tensor
-from npubridge.source import Node
 
 # To ONNX Runtime these mean "as far as it goes", in either direction.
 _OPEN_ENDS = (2**31 - 1, 2**63 - 1)

@@ -5,10 +5,10 @@ import math
 from npubridge.converters import geometry, norms, shapes
 from npubridge.converters.onnx.operands import one_of, onnx_op
 from npubridge.errors import ConversionError
+from npubridge.frontend.graph import Node
 from npubridge.ir.arranger import Ints, positive_axis
 from npubridge.ir.builder import Builder
 from npubridge.ir.tensor import Tensor
-from npubridge.source import Node
 
 # Keeps a norm of zero from being divided by, and changes no other result in float32.
 _TINY = 1e-30

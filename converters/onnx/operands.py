@@ -9,12 +9,12 @@ import numpy as np
 
 from npubridge.converters import geometry
 from npubridge.errors import ConversionError
+from npubridge.frontend.registry import register_converter
 from npubridge.ir.arranger import MAX_INDICES, Ints
 from npubridge.ir.builder import Builder, PadList
 from npubridge.ir.emitter import check_size
 from npubridge.ir.ops.spec import require
 from npubridge.ir.tensor import Tensor
-from npubridge.registry import register_converter
 
 onnx_op = partial(register_converter, framework="onnx", domain="")
 # Many lists were attributes in old opsets and are inputs, of the same name, in new ones.

@@ -8,13 +8,13 @@ import numpy as np
 from npubridge.converters.onnx import activations, codes, linear, pooling
 from npubridge.converters.onnx.operands import onnx_op
 from npubridge.errors import ConversionError
+from npubridge.frontend.graph import Node
+from npubridge.frontend.readers.onnx_tensors import element_type
+from npubridge.frontend.registry import register_converter
 from npubridge.ir.arranger import positive_axis
 from npubridge.ir.builder import Builder
 from npubridge.ir.ops.spec import require
-from npubridge.ir.tensor import CODES, Array, Tensor
-from npubridge.readers.onnx_tensors import element_type
-from npubridge.registry import register_converter
-from npubridge.source import Node
+from npubridge.ir.tensor import QUANTIZED, Array, Tensor
 
 onnxruntime_op = partial(register_converter, framework="onnx", domain="com.microsoft")
 Zero = Tensor | None
@@ -36,10 +36,10 @@ def quantize(
     saturate: int = 1,
 ) -> Tensor:
     dtype = element_type(output_dtype).name if output_dtype else zero.dtype if zero else "uint8"
-    if dtype not in CODES:
+    if dtype not in QUANTIZED:
         kind = "a small float type" if "float" in dtype else dtype
         raise ConversionError(
-            f"it quantizes to {kind}, which TFLite lacks. Quantize to one of {list(CODES)}."
+            f"it quantizes to {kind}, which TFLite lacks. Quantize to one of {list(QUANTIZED)}."
         )
     scales, zeros = _parameters(x, scale, zero, axis, block_size)
     return codes.encode(b, b.cast(x, "float32"), scales, zeros, dtype)

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from npubridge.converters.onnx.arithmetic import absolute, div, neg
 from npubridge.converters.onnx.operands import IntList, ints, number, onnx_op
+from npubridge.frontend.graph import Node
 from npubridge.ir.arranger import Ints, positive_axis
 from npubridge.ir.builder import Builder, Reduction
 from npubridge.ir.tensor import Tensor
-from npubridge.source import Node
 
 
 def _sum(b: Builder, x: Tensor, axes: Ints) -> Tensor:

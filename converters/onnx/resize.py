@@ -7,11 +7,11 @@ import numpy as np
 from npubridge.converters import resizing
 from npubridge.converters.onnx.codes import through_float
 from npubridge.converters.onnx.operands import ints, one_of, onnx_op
+from npubridge.frontend.graph import Node
 from npubridge.ir.arranger import Ints, positive_axis
 from npubridge.ir.builder import Builder
 from npubridge.ir.ops.spec import require
 from npubridge.ir.tensor import Array, Tensor
-from npubridge.source import Node
 
 _TRANSFORMATIONS = (
     "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric",

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from npubridge.converters.onnx import activations as onnx_activations
 from npubridge.converters.onnx.operands import number, one_of
 from npubridge.converters.paddle.operands import Number, channel_axis, paddle_op
+from npubridge.frontend.graph import Node
 from npubridge.ir.builder import Builder
 from npubridge.ir.ops.spec import require
 from npubridge.ir.tensor import Tensor
-from npubridge.source import Node
 
 # From here on, softplus(x) is x to within the rounding of float32.
 _SOFTPLUS_IS_LINEAR = 14.0

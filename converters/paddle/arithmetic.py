@@ -6,10 +6,10 @@ from npubridge.converters.onnx import arithmetic as onnx_arithmetic
 from npubridge.converters.onnx.operands import one_of
 from npubridge.converters.paddle.activations import fused_activation
 from npubridge.converters.paddle.operands import Number, paddle_op
+from npubridge.frontend.graph import Node
 from npubridge.ir.builder import Binary, Builder, Unary
 from npubridge.ir.ops.spec import require
 from npubridge.ir.tensor import Tensor
-from npubridge.source import Node
 
 Pairwise = Callable[[Builder, Tensor, Tensor], Tensor]
 DTYPES = (

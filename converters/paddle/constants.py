@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from npubridge.converters.onnx import constants as onnx_constants
 from npubridge.converters.paddle.arithmetic import cast
 from npubridge.converters.paddle.operands import IntList, Number, ints, paddle_op
+from npubridge.frontend.graph import Node
 from npubridge.ir.builder import Builder
 from npubridge.ir.tensor import Tensor
-from npubridge.source import Node
 
 
 @paddle_op("shape", "shape64")

@@ -7,12 +7,12 @@ import numpy as np
 from npubridge import limits
 from npubridge.converters.onnx.indexing import trilu
 from npubridge.converters.paddle.operands import IntList, integer, ints, paddle_op
+from npubridge.frontend.graph import Node
 from npubridge.ir.arranger import Ints, positive_axis
 from npubridge.ir.builder import Builder
 from npubridge.ir.emitter import check_size
 from npubridge.ir.ops.spec import require
 from npubridge.ir.tensor import Tensor
-from npubridge.source import Node
 
 # Of a tensor whose every position is listed in a constant.
 _MAX_POSITIONS = limits.MAX_FOLDED_ELEMENTS // 16

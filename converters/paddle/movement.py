@@ -15,11 +15,11 @@ from npubridge.converters.paddle.operands import (
     paired,
     require_inference,
 )
+from npubridge.frontend.graph import Node
 from npubridge.ir.arranger import Ints
 from npubridge.ir.builder import Builder, PadList
 from npubridge.ir.ops.spec import require
 from npubridge.ir.tensor import Tensor
-from npubridge.source import Node
 
 _PAD_MODES: dict[str, Literal["constant", "reflect", "edge", "wrap"]] = {
     "constant": "constant",

@@ -7,11 +7,11 @@ from npubridge.converters import geometry
 from npubridge.converters.onnx import operands as onnx_operands
 from npubridge.converters.onnx.operands import one_of
 from npubridge.errors import ConversionError
+from npubridge.frontend.registry import register_converter
 from npubridge.ir.arranger import Ints
 from npubridge.ir.builder import Builder, PadList
 from npubridge.ir.ops.spec import require
 from npubridge.ir.tensor import Tensor
-from npubridge.registry import register_converter
 
 paddle_op = partial(register_converter, framework="paddle")
 # An attribute, one tensor, or a tensor for each element.

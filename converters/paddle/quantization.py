@@ -6,11 +6,11 @@ import numpy as np
 
 from npubridge.converters.paddle.operands import paddle_op, require_inference
 from npubridge.errors import ConversionError
+from npubridge.frontend.graph import Node
 from npubridge.ir.arranger import positive_axis
 from npubridge.ir.builder import Builder
 from npubridge.ir.ops.spec import require
 from npubridge.ir.tensor import Array, Tensor
-from npubridge.source import Node
 
 _TIES_TO_EVEN = 0  # the other `round_type` rounds away from zero, and leaves out the lowest code
 _SMALLEST_STEP = 1e-30

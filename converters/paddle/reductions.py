@@ -3,9 +3,9 @@
 from npubridge.converters.onnx import reductions as onnx_reductions
 from npubridge.converters.paddle.arithmetic import cast
 from npubridge.converters.paddle.operands import IntList, integer, ints, paddle_op
+from npubridge.frontend.graph import Node
 from npubridge.ir.builder import Builder, Reduction
 from npubridge.ir.tensor import Tensor
-from npubridge.source import Node
 
 _KINDS: dict[str, Reduction] = {
     "mean": "mean",

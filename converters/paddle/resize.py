@@ -8,10 +8,10 @@ from npubridge.converters import resizing
 from npubridge.converters.onnx.operands import one_of
 from npubridge.converters.onnx.sampling import grid_sample
 from npubridge.converters.paddle.operands import IntList, channels_first, ints, paddle_op
+from npubridge.frontend.graph import Node
 from npubridge.ir.builder import Builder
 from npubridge.ir.ops.spec import require
 from npubridge.ir.tensor import Array, Tensor
-from npubridge.source import Node
 
 _METHODS = ("nearest", "linear", "bilinear", "trilinear", "bicubic")
 

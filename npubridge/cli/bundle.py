@@ -24,7 +24,7 @@ def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]")
     parser.add_argument("file", metavar="MODEL.tflite", help="the model, before vendor compilation")
     parser.add_argument("-o", "--output", default="check.pyz", help="default: check.pyz")
     parser.add_argument(
-        "--compiled", metavar="TFLITE", help="the model's vendor-compiled twin, run in its place"
+        "--compiled", metavar="TFLITE", help="the model's vendor-compiled file, run in its place"
     )
     add_sample_options(parser, required=True)
     parser.set_defaults(run=_run)

@@ -17,8 +17,8 @@ def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -
 
 def _run(parsed: argparse.Namespace) -> int:
     from npubridge.api import make_options
-    from npubridge.pipeline import predict
-    from npubridge.readers import read_model
+    from npubridge.frontend.readers import read_model
+    from npubridge.pipeline.convert import predict
 
     arguments.require_distinct([parsed.model, *parsed.plugin], parsed.report)
     arguments.load_plugins(parsed)

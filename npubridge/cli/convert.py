@@ -70,8 +70,8 @@ def _given(parsed: argparse.Namespace) -> list[str | Path | None]:
 
 def _write_model(parsed: argparse.Namespace, keywords: dict[str, Any]) -> tuple[str, list[Path]]:
     from npubridge import convert_subgraph, get_target
-    from npubridge.compilers import Compiler
     from npubridge.files import write_atomically
+    from npubridge.pipeline.vendor import Compiler
 
     compiler = None
     if parsed.compile:
@@ -81,8 +81,8 @@ def _write_model(parsed: argparse.Namespace, keywords: dict[str, Any]) -> tuple[
     files, report = {parsed.output: result.tflite}, result.report
     if compiler:
         keywords["progress"]("Compiling")
-        twin = compiler.output_for(parsed.output)
-        files[twin], report = compiler.compile(result.tflite, report, twin)
+        compiled = compiler.output_for(parsed.output)
+        files[compiled], report = compiler.compile(result.tflite, report, compiled)
     if parsed.strict and (found := report.compiler) and found.cpu_ops:
         heading = f"strict mode: {found.compiler} leaves {found.cpu_ops} ops on the CPU:"
         raise ConversionError("\n  ".join([heading, *found.refusals]))

@@ -17,7 +17,7 @@ def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -
 
 def _run(parsed: argparse.Namespace) -> int:
     import npubridge.converters  # noqa: F401  (registers the built-in converters)
-    from npubridge.registry import converters
+    from npubridge.frontend.registry import converters
 
     arguments.load_plugins(parsed)
     for each in converters():

@@ -9,7 +9,7 @@ from npubridge.ir.rewrite import Rule, RuleFunction, rule
 
 Function = TypeVar("Function", bound=RuleFunction)
 
-# These go first, while the source's spelling is still whole.
+# These go first, while the source's patterns are still whole.
 PATTERNS = (
     activations.hard_swish,
     activations.swish,

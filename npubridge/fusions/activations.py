@@ -1,9 +1,9 @@
-"""Activations and norms, recognised in the forms that exporters spell them."""
+"""Activations and norms, recognised in the forms that exporters write them."""
 
 import math
 
-from npubridge.fusions.matching import close, constant_operand, peeled, private
 from npubridge.ir.builder import Builder
+from npubridge.ir.matching import close, constant_operand, peeled, private
 from npubridge.ir.rewrite import rule
 from npubridge.ir.tensor import Tensor
 

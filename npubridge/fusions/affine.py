@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from npubridge.fusions.matching import (
+from npubridge.ir.builder import Builder
+from npubridge.ir.matching import (
     by_input_channel,
     constant_operand,
     keeps_last_axis,
@@ -10,7 +11,6 @@ from npubridge.fusions.matching import (
     private,
     rows_scaled,
 )
-from npubridge.ir.builder import Builder
 from npubridge.ir.ops import is_weighted
 from npubridge.ir.ops.spatial import NO_PADS
 from npubridge.ir.rewrite import rule

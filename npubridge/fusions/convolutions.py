@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from npubridge.fusions.matching import mixes_channels, private
 from npubridge.ir.bounds import is_nonnegative
 from npubridge.ir.builder import Builder
+from npubridge.ir.matching import mixes_channels, private
 from npubridge.ir.ops import SPECS
 from npubridge.ir.ops.linear import groups
 from npubridge.ir.ops.spatial import NO_PADS

@@ -1,13 +1,12 @@
 """Fewer ops that only move data."""
 
-from npubridge.fusions.matching import private
 from npubridge.ir.builder import Builder
+from npubridge.ir.matching import private
 from npubridge.ir.ops import SPECS, Layout
 from npubridge.ir.ops.elementwise import broadcast_shape
 from npubridge.ir.rewrite import rule
 from npubridge.ir.shuffle import Shuffle, strides
-from npubridge.ir.tensor import Tensor
-from npubridge.layout.views import MAX_RANK
+from npubridge.ir.tensor import MAX_RANK, Tensor
 
 _ELEMENTWISE = [name for name, spec in SPECS.items() if spec.layout is Layout.ELEMENTWISE]
 

@@ -9,8 +9,8 @@ from itertools import accumulate
 
 import numpy as np
 
-from npubridge.fusions.matching import is_pointwise_on_one_tensor, mixes_channels
 from npubridge.ir.builder import Builder
+from npubridge.ir.matching import is_pointwise_on_one_tensor, mixes_channels
 from npubridge.ir.ops import SPECS
 from npubridge.ir.ops.linear import is_depthwise
 from npubridge.ir.rewrite import rule

@@ -4,16 +4,16 @@ import math
 
 import numpy as np
 
-from npubridge.fusions.matching import private
 from npubridge.fusions.selections import selection
 from npubridge.ir.builder import Builder
+from npubridge.ir.matching import private
 from npubridge.ir.rewrite import rule
 from npubridge.ir.tensor import Tensor
 
 
 @rule("concat", "take", "roll")
 def roll(b: Builder, op: Tensor) -> Tensor | None:
-    """A roll spelled as two slices and a concat, or as a gather, becomes one op; rolls merge."""
+    """A roll written as two slices and a concat, or as a gather, becomes one op; rolls merge."""
     if op.op == "roll":
         inner = op.inputs[0]
         if not private(inner, "roll"):

@@ -13,7 +13,7 @@ from npubridge.ir import windowing
 from npubridge.ir.arranger import Arranger, Ints, positive_axis
 from npubridge.ir.emitter import Operand
 from npubridge.ir.ops.spec import require
-from npubridge.ir.tensor import CODES, Quant, Tensor
+from npubridge.ir.tensor import QUANTIZED, Quant, Tensor
 from npubridge.ir.windowing import Window
 
 Reduction = Literal["mean", "sum", "max", "min", "prod"]
@@ -231,20 +231,20 @@ class Builder(Arranger):
     def pin(
         self, x: Tensor, scale: ArrayLike, zero_point: ArrayLike = 0, dtype: str = "int8"
     ) -> Tensor:
-        """Round x to codes of `dtype` and back; the file then uses that very scale.
+        """Round x to `dtype` and back; the file then uses that very scale.
 
         The scale and zero point of a constant may be arrays that broadcast against it.
         """
         scales, zeros = np.asarray(scale, np.float32), np.asarray(zero_point, np.int64)
-        require(dtype in CODES, f"{dtype} is not one of the quantized types {list(CODES)}")
+        require(dtype in QUANTIZED, f"{dtype} is not one of the quantized types {list(QUANTIZED)}")
         require((np.isfinite(scales) & (scales > 0)).all(), "a scale is not a positive number")
-        low, high = CODES[dtype]
+        low, high = QUANTIZED[dtype]
         require(((low <= zeros) & (zeros <= high)).all(), f"a zero point is outside {dtype}")
         if x.is_constant:
-            codes = np.clip(np.rint(x.value / scales) + zeros, low, high)
-            pinned = self.constant((codes - zeros).astype(np.float32) * scales)
-            pinned.steps = np.broadcast_to(scales, pinned.shape)
-            return pinned
+            quantized = np.clip(np.rint(x.value / scales) + zeros, low, high)
+            rounded = self.constant((quantized - zeros).astype(np.float32) * scales)
+            rounded.steps = np.broadcast_to(scales, rounded.shape)
+            return rounded
         if len(np.unique(scales)) > 1 or len(np.unique(zeros)) > 1:
             raise ConversionError(
                 "TFLite has one scale for a whole activation, and this one has several. "

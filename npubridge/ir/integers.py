@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from npubridge.ir.tensor import CODES, Tensor
+from npubridge.ir.tensor import QUANTIZED, Tensor
 
 # LiteRT takes narrow operands of these for quantized ones: without scales it aborts or gives zeros.
 _NEVER_NARROW = (
@@ -16,7 +16,7 @@ _LOOK_BACK = 8
 
 def needs_int32(name: str, operands: Sequence[Tensor]) -> bool:
     """Whether the op lacks a kernel for its operands' type, and is exact in int32."""
-    if operands[0].dtype in CODES:
+    if operands[0].dtype in QUANTIZED:
         return name in _NEVER_NARROW and operands[0].quant is None
     if operands[0].dtype == "int64" and name in _NEVER_INT64:
         return all(_magnitude(operand, _LOOK_BACK) < 2**31 for operand in operands)
@@ -31,7 +31,7 @@ def _magnitude(x: Tensor, depth: int) -> float:
         return max(int(x.value.max()), -int(x.value.min()))
     if x.op in ("arg_max", "arg_min", "top_indices"):
         return x.inputs[0].size
-    if x.dtype in ("bool", *CODES):
+    if x.dtype in ("bool", *QUANTIZED):
         return 2**15
     if x.op == "floor_mod":
         return _magnitude(x.inputs[1], depth - 1)

@@ -90,17 +90,17 @@ class Program:
         return added
 
     def copy(self) -> tuple["Program", dict[Tensor, Tensor]]:
-        """An independent program that shares the arrays, and each tensor's twin in it."""
-        twins: dict[Tensor, Tensor] = {}
+        """An independent program that shares the arrays, and each tensor's copy in it."""
+        copies: dict[Tensor, Tensor] = {}
         for tensor in upstream([*self.inputs.values(), *self.outputs.values()]):
-            twins[tensor] = replace(tensor, inputs=tuple(twins[t] for t in tensor.inputs))
-        return self.mapped(twins), twins
+            copies[tensor] = replace(tensor, inputs=tuple(copies[t] for t in tensor.inputs))
+        return self.mapped(copies), copies
 
-    def mapped(self, twins: Mapping[Tensor, Tensor]) -> "Program":
+    def mapped(self, copies: Mapping[Tensor, Tensor]) -> "Program":
         """The program with the same interface over other tensors."""
         return Program(
-            {name: twins[tensor] for name, tensor in self.inputs.items()},
-            {name: twins[tensor] for name, tensor in self.outputs.items()},
+            {name: copies[tensor] for name, tensor in self.inputs.items()},
+            {name: copies[tensor] for name, tensor in self.outputs.items()},
         )
 
     def dismantle(self) -> None:

@@ -13,13 +13,14 @@ Array = NDArray[Any]
 Shape = tuple[int, ...]
 Interval = tuple[float, float]
 
+MAX_RANK = 4  # of the ops that NPUs run
 UNBOUNDED: Interval = (-math.inf, math.inf)
-CODES = {"int8": (-128, 127), "uint8": (0, 255), "int16": (-32768, 32767)}
+QUANTIZED = {"int8": (-128, 127), "uint8": (0, 255), "int16": (-32768, 32767)}
 
 
 @dataclass(frozen=True)
 class Quant:
-    """real = (code - zero) * scale, for codes of one integer type."""
+    """real = (quantized - zero) * scale, for one integer type."""
 
     dtype: str
     scale: float
@@ -27,16 +28,16 @@ class Quant:
 
     @property
     def interval(self) -> Interval:
-        """The real values that the codes span."""
-        low, high = CODES[self.dtype]
+        """The real values that the type spans."""
+        low, high = QUANTIZED[self.dtype]
         return (low - self.zero) * self.scale, (high - self.zero) * self.scale
 
     def encode(self, real: Array) -> Array:
-        codes = np.rint(np.asarray(real) / np.float32(self.scale)) + self.zero
-        return np.asarray(np.clip(codes, *CODES[self.dtype]), self.dtype)
+        quantized = np.rint(np.asarray(real) / np.float32(self.scale)) + self.zero
+        return np.asarray(np.clip(quantized, *QUANTIZED[self.dtype]), self.dtype)
 
-    def decode(self, codes: Array) -> Array:
-        return np.asarray((codes.astype(np.float32) - self.zero) * np.float32(self.scale))
+    def decode(self, quantized: Array) -> Array:
+        return np.asarray((quantized.astype(np.float32) - self.zero) * np.float32(self.scale))
 
     def as_type(self, dtype: str) -> "Quant":
         """The same real interval in another type; between 8-bit types, the same grid too."""

@@ -1,4 +1,4 @@
-"""Convolutions, pools and resizes of any rank, spelled with the IR's 2-D channels-last ops."""
+"""Convolutions, pools and resizes of any rank, built from the IR's 2-D channels-last ops."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from npubridge.ir.ops.spatial import NO_PADS, resize_weights, same_pads, spans, 
 from npubridge.ir.ops.spec import require
 from npubridge.ir.tensor import Array, Shape, Tensor
 
-_MAX_TAPS = 4096  # of a kernel that is spelled out as slices
+_MAX_TAPS = 4096  # of a kernel that is decomposed into slices
 
 
 @dataclass(frozen=True)

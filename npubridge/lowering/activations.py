@@ -1,4 +1,4 @@
-"""Other spellings of activations, for targets that lack the builtin."""
+"""Decompositions of activations, for targets that lack the builtin."""
 
 import math
 
@@ -30,7 +30,7 @@ def gelu_as_sigmoid(b: Builder, op: Tensor) -> Tensor:
 
 
 @rule("gelu")
-def spell_gelu(b: Builder, op: Tensor) -> Tensor | None:
+def decompose_gelu(b: Builder, op: Tensor) -> Tensor | None:
     """The tanh form of GELU becomes x times the sigmoid of a cubic."""
     if not op.attrs["approximate"]:
         return None

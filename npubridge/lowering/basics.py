@@ -19,7 +19,7 @@ _MAX_RUNS = 8
 
 
 @rule("normalize")
-def spell_normalize(b: Builder, op: Tensor) -> Tensor:
+def decompose_normalize(b: Builder, op: Tensor) -> Tensor:
     """A norm becomes means, products and RSQRT, all of which have integer kernels."""
     x, axes = op.inputs[0], op.attrs["axes"]
     if op.attrs["centre"]:
@@ -29,13 +29,13 @@ def spell_normalize(b: Builder, op: Tensor) -> Tensor:
 
 
 @rule("swish")
-def spell_swish(b: Builder, op: Tensor) -> Tensor:
+def decompose_swish(b: Builder, op: Tensor) -> Tensor:
     """Swish becomes x * sigmoid(x)."""
     return gated(b, op.inputs[0], b.unary("sigmoid", op.inputs[0]), SPECS["swish"].responds[0])
 
 
 @rule("hard_sigmoid")
-def spell_hard_sigmoid(b: Builder, op: Tensor) -> Tensor:
+def decompose_hard_sigmoid(b: Builder, op: Tensor) -> Tensor:
     """Hard-sigmoid becomes an affine, which weights before it absorb, and a clip."""
     return b.clip(b.add(b.mul(op.inputs[0], op.attrs["slope"]), op.attrs["offset"]), 0.0, 1.0)
 
@@ -48,7 +48,7 @@ def erf_as_tanh(b: Builder, op: Tensor) -> Tensor:
 
 
 @rule("erf")
-def spell_erf(b: Builder, op: Tensor) -> Tensor:
+def decompose_erf(b: Builder, op: Tensor) -> Tensor:
     """Erf becomes a series that is as exact as float32."""
     x = op.inputs[0]
     t = b.div(1.0, b.add(b.mul(b.unary("abs", x), ERF_RATE), 1.0))
@@ -76,7 +76,7 @@ def sqrt_as_rsqrt(b: Builder, op: Tensor) -> Tensor:
 
 
 @rule("roll")
-def spell_roll(b: Builder, op: Tensor) -> Tensor:
+def decompose_roll(b: Builder, op: Tensor) -> Tensor:
     """A roll becomes two slices and a concat for each axis."""
     x = op.inputs[0]
     for axis, shift in enumerate(op.attrs["shifts"]):
@@ -86,7 +86,7 @@ def spell_roll(b: Builder, op: Tensor) -> Tensor:
 
 
 @rule("tile")
-def spell_tile(b: Builder, op: Tensor) -> Tensor:
+def decompose_tile(b: Builder, op: Tensor) -> Tensor:
     """A tile becomes concats that double their input."""
     x = op.inputs[0]
     for axis, count in enumerate(op.attrs["repeats"]):
@@ -160,15 +160,15 @@ def padded_outside(b: Builder, op: Tensor) -> Tensor:
 
 
 RULES = (
-    spell_normalize,
-    spell_swish,
-    spell_hard_sigmoid,
+    decompose_normalize,
+    decompose_swish,
+    decompose_hard_sigmoid,
     erf_as_tanh,
-    spell_erf,
+    decompose_erf,
     div_as_rsqrt,
     sqrt_as_rsqrt,
-    spell_roll,
-    spell_tile,
+    decompose_roll,
+    decompose_tile,
     take_as_slices,
     explicit_padding,
 )

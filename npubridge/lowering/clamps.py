@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from npubridge.fusions.matching import constant_operand, per_channel, private
 from npubridge.ir.builder import Builder
+from npubridge.ir.matching import constant_operand, per_channel, private
 from npubridge.ir.ops import SPECS, Scales
 from npubridge.ir.ops.spatial import NO_PADS
 from npubridge.ir.ops.spec import ACTIVATIONS

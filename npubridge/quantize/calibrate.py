@@ -9,11 +9,11 @@ import numpy as np
 from npubridge.ir.ops import SPECS, is_weighted
 from npubridge.ir.program import Program
 from npubridge.ir.tensor import Array, Tensor
-from npubridge.lowering.kernels import FLOAT
 from npubridge.quantize.realize import Realized
 from npubridge.quantize.recipe import Recipe
 from npubridge.quantize.statistics import HOLD_OUT, Statistics
 from npubridge.quantize.taps import Feed, as_rows, run_taps, tap
+from npubridge.targets.kernels import FLOAT
 
 _ROWS = 32
 _MAX_CHANNELS = 8192

@@ -13,10 +13,10 @@ from npubridge.ir.ops import SPECS, Scales, evaluate, is_weighted
 from npubridge.ir.ops.linear import is_depthwise
 from npubridge.ir.program import Program
 from npubridge.ir.shuffle import Shuffle
-from npubridge.ir.tensor import CODES, UNBOUNDED, Array, Interval, Tensor
-from npubridge.lowering.kernels import FLOAT
+from npubridge.ir.tensor import QUANTIZED, UNBOUNDED, Array, Interval, Tensor
 from npubridge.quantize.ranges import channel_extremes
 from npubridge.quantize.statistics import Statistics
+from npubridge.targets.kernels import FLOAT
 
 _FROZEN = 0  # the class of all channels that must keep their real value
 _MAX_FACTOR = 64.0
@@ -70,7 +70,7 @@ def channel_classes(
     members: dict[Tensor, Array] = {}
     for op in program.ops():
         live = [tensor for tensor in op.operands if tensor in members]
-        is_integer = op.dtype == FLOAT and types.get(op) in CODES
+        is_integer = op.dtype == FLOAT and types.get(op) in QUANTIZED
         passed = None
         if is_weighted(op) and op.inputs[1].steps is None:
             live = []

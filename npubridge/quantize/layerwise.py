@@ -7,7 +7,7 @@ from threadpoolctl import threadpool_limits
 
 from npubridge.ir.ops import is_weighted
 from npubridge.ir.program import Program
-from npubridge.ir.tensor import CODES, Array, Tensor
+from npubridge.ir.tensor import QUANTIZED, Array, Tensor
 from npubridge.quantize.realize import Realized
 from npubridge.quantize.recipe import Recipe, Weights
 from npubridge.quantize.rounding import fitted_weights
@@ -59,7 +59,7 @@ def compensated_weights(
     with threadpool_limits(1):
         for op in program.ops():
             is_free = is_weighted(op) and op.op != "conv_transpose" and op.inputs[1].steps is None
-            if is_free and recipe.types[op] in CODES:
+            if is_free and recipe.types[op] in QUANTIZED:
                 x = typed.operand(op.inputs[0], recipe.types[op], op)
                 assert x.quant is not None
                 codes = rounded.advance([x, *(typed.twins[t] for t in live)])

@@ -8,11 +8,11 @@ import numpy as np
 from npubridge.ir.ops import SPECS
 from npubridge.ir.tensor import UNBOUNDED, Array, Interval, Tensor, constant
 from npubridge.layout.boundary import Casts
-from npubridge.lowering.kernels import FLOAT
 from npubridge.quantize.calibrate import Calibration
 from npubridge.quantize.realize import Realized
 from npubridge.quantize.recipe import Recipe
 from npubridge.quantize.taps import Feed, copy_onto, run_taps, tap
+from npubridge.targets.kernels import FLOAT
 
 CEILING_DB = 150.0
 # Of more, an even spread is measured: the time that LiteRT takes to load a graph is quadratic.

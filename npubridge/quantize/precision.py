@@ -7,10 +7,10 @@ import numpy as np
 
 from npubridge.ir.ops import SPECS, is_weighted
 from npubridge.ir.program import Program
-from npubridge.ir.tensor import CODES, Interval, Tensor
+from npubridge.ir.tensor import QUANTIZED, Interval, Tensor
 from npubridge.layout.boundary import Port
-from npubridge.lowering.kernels import FLOAT, Kernels
 from npubridge.quantize.weights import source_grid
+from npubridge.targets.kernels import FLOAT, Kernels
 
 # Parts of an output that differ this much leave the smaller one 8 steps or fewer.
 _UNLIKE = 32.0
@@ -32,7 +32,7 @@ def assign_types(
 
     def is_wide(reader: Tensor, wide: str) -> bool:
         if reader.op == "output":
-            return outputs[reader.attrs["name"]].dtype not in CODES
+            return outputs[reader.attrs["name"]].dtype not in QUANTIZED
         return types[reader] == wide if reader not in candidates else reader in stays
 
     for wide in (FLOAT, "int16"):

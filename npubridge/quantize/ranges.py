@@ -10,8 +10,8 @@ from npubridge.ir.bounds import clamped, hull, implied
 from npubridge.ir.ops import SPECS, is_weighted
 from npubridge.ir.program import Program
 from npubridge.ir.tensor import UNBOUNDED, Array, Interval, Tensor
-from npubridge.lowering.kernels import FLOAT
 from npubridge.quantize.statistics import Statistics
+from npubridge.targets.kernels import FLOAT
 
 _CLIP_STEPS = np.linspace(1.0, 0.25, 31)
 

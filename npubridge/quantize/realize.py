@@ -10,14 +10,14 @@ from npubridge.ir.builder import Builder
 from npubridge.ir.ops import SPECS, Scales, is_weighted
 from npubridge.ir.ops.linear import is_depthwise
 from npubridge.ir.program import Program
-from npubridge.ir.tensor import CODES, UNBOUNDED, Array, Interval, Quant, Tensor, constant
+from npubridge.ir.tensor import QUANTIZED, UNBOUNDED, Array, Interval, Quant, Tensor, constant
 from npubridge.layout.boundary import Casts, Port
 from npubridge.lowering.clamps import channel_affine
-from npubridge.lowering.kernels import FLOAT, written_clamp
 from npubridge.quantize import weights
 from npubridge.quantize.recipe import Recipe, Weights
 from npubridge.quantize.scales import is_negligible_addend
 from npubridge.quantize.weights import at_least, covering
+from npubridge.targets.kernels import FLOAT, written_clamp
 from npubridge.tflite.aliasing import without_overwrites
 from npubridge.tflite.model import FileModel, file_model
 
@@ -48,7 +48,7 @@ class Realized:
         for name, tensor in program.inputs.items():
             dtype = ports[name].dtype if name in ports else tensor.dtype
             quant = None
-            if tensor.dtype == FLOAT and dtype in CODES:
+            if tensor.dtype == FLOAT and dtype in QUANTIZED:
                 quant = recipe.quants[tensor].as_type(dtype)
             typed = Tensor("input", tensor.shape, dtype, attrs=tensor.attrs, quant=quant)
             self.inputs[name] = self.twins[tensor] = typed
@@ -68,7 +68,7 @@ class Realized:
         outputs = {}
         for name, tensor in self.program.outputs.items():
             dtype = ports[name].dtype
-            if tensor.dtype == FLOAT and dtype in CODES:
+            if tensor.dtype == FLOAT and dtype in QUANTIZED:
                 outputs[name] = self.operand(tensor, dtype)
             elif dtype == "float16":
                 outputs[name] = self.casts.to(self.real(tensor), dtype, (name,))

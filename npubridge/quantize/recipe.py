@@ -31,3 +31,12 @@ class Recipe:
     weights: Mapping[Tensor, Weights] = field(default_factory=dict)
     half_weights: bool = False
     max_product_ratio: float | None = None
+
+
+@dataclass(frozen=True)
+class Step:
+    """An accuracy step that was tried, and its gain on held-out samples."""
+
+    name: str
+    gain_db: float
+    kept: bool

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from npubridge.ir.bounds import hull
 from npubridge.ir.ops import SPECS, Scales
 from npubridge.ir.program import Program
-from npubridge.ir.tensor import CODES, UNBOUNDED, Interval, Quant, Tensor
-from npubridge.lowering.kernels import FLOAT, written_clamp
+from npubridge.ir.tensor import QUANTIZED, UNBOUNDED, Interval, Quant, Tensor
 from npubridge.quantize.ranges import keeps_order
 from npubridge.quantize.weights import covering
+from npubridge.targets.kernels import FLOAT, written_clamp
 
 # A concat's input with other readers keeps its own scale if the shared one is this much coarser.
 _WORTH_A_REQUANTIZE = 3.0
@@ -63,8 +63,8 @@ def plan_scales(
     pinned = _pinned_downstream(tensors, types)
     groups: dict[Tensor, _Group] = {}
     for tensor in tensors:
-        readers = [types[reader] for reader in tensor.readers if types.get(reader) in CODES]
-        dtype = types[tensor] if types.get(tensor) in CODES else next(iter(readers), "int8")
+        readers = [types[reader] for reader in tensor.readers if types.get(reader) in QUANTIZED]
+        dtype = types[tensor] if types.get(tensor) in QUANTIZED else next(iter(readers), "int8")
         if tensor not in ranges:
             continue
         group = groups[tensor] = _Group(dtype, ranges[tensor], pinned.get(tensor))
@@ -72,7 +72,7 @@ def plan_scales(
             group.fixed = group.fixed.as_type(dtype)
         elif tensor.op != "pin":
             group.fixed = None
-        if tensor.op not in ("input", "pin") and types.get(tensor) in CODES:
+        if tensor.op not in ("input", "pin") and types.get(tensor) in QUANTIZED:
             _apply_kernel_rule(tensor, group, groups, ranges)
         groups[tensor].root().has_other_readers |= not tensor.has_one_reader
     for op in tensors:

@@ -18,10 +18,9 @@ from npubridge.quantize.layerwise import compensated_weights
 from npubridge.quantize.measure import probe_errors
 from npubridge.quantize.ranges import demands, observed_ranges
 from npubridge.quantize.realize import Realized, is_gate
-from npubridge.quantize.recipe import Recipe
+from npubridge.quantize.recipe import Recipe, Step
 from npubridge.quantize.scales import plan_scales
 from npubridge.quantize.statistics import Statistics
-from npubridge.report.data import Step
 from npubridge.targets.target import Target
 
 _STRENGTHS = {

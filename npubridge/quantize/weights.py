@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from npubridge.fusions.matching import by_input_channel
-from npubridge.ir.tensor import CODES, Array, Interval, Quant, Tensor, constant
+from npubridge.ir.matching import by_input_channel
+from npubridge.ir.tensor import QUANTIZED, Array, Interval, Quant, Tensor, constant
 from npubridge.quantize.recipe import Recipe, Weights
 
 # Half of what the bias type holds; the sum of products needs the rest.
@@ -15,7 +15,7 @@ _LARGEST = 1e38
 def covering(interval: Interval, dtype: str, symmetric: bool = False) -> Quant:
     """The finest scale whose codes span the interval and zero."""
     low, high = max(min(interval[0], 0.0), -_LARGEST), min(max(interval[1], 0.0), _LARGEST)
-    first, last = CODES[dtype]
+    first, last = QUANTIZED[dtype]
     if high - low < _SMALLEST_SCALE:
         high = 1e-6
     if symmetric or dtype == "int16":

@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from npubridge.quantize.recipe import Step
+
 
 @dataclass(frozen=True)
 class PortEntry:
-    """An input or output as the file holds it: real = (code - zero_point) * scale."""
+    """An input or output as the file holds it: real = (quantized - zero_point) * scale."""
 
     name: str
     shape: tuple[int, ...]
@@ -50,15 +52,6 @@ class RuleEntry:
     summary: str
     approximate: bool = False
     notes: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class Step:
-    """An accuracy step that was tried, and its gain on held-out samples."""
-
-    name: str
-    gain_db: float
-    kept: bool
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from npubridge.ir.rewrite import Journal
 from npubridge.ir.tensor import Tensor
 from npubridge.layout.boundary import Port
-from npubridge.partition import Place
 from npubridge.report.data import OpEntry, PortEntry, RuleEntry
+from npubridge.targets.partition import Place
 from npubridge.tflite.model import FileModel
 
 

@@ -9,11 +9,11 @@ from typing import Any
 from npubridge.errors import ConversionError
 from npubridge.ir.tensor import Tensor
 from npubridge.layout.boundary import Port
-from npubridge.partition import partition
 from npubridge.report.data import PortEntry
 from npubridge.report.entries import op_entries, port_entry
 from npubridge.report.report import Report
 from npubridge.targets import Target
+from npubridge.targets.partition import partition
 from npubridge.targets.target import PRECISIONS
 from npubridge.tflite.model import FileModel
 from npubridge.tflite.reader import ReadFile, damaged, read

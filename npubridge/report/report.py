@@ -8,7 +8,8 @@ from typing import Any
 
 from npubridge.errors import ConversionError
 from npubridge.files import write_atomically
-from npubridge.report.data import CompilerVerdict, Findings, OpEntry, PortEntry, RuleEntry, Step
+from npubridge.quantize.recipe import Step
+from npubridge.report.data import CompilerVerdict, Findings, OpEntry, PortEntry, RuleEntry
 from npubridge.report.page import page
 from npubridge.report.text import summary
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from npubridge.ir.tensor import CODES
+from npubridge.ir.tensor import QUANTIZED
 from npubridge.report.data import Findings, PortEntry
 
 _OPENING = """\
@@ -39,9 +39,9 @@ def _feed(index: int, port: PortEntry) -> Iterator[str]:
     if port.layout == "nhwc" and not port.mean:
         yield "x = x.transpose(0, 2, 3, 1)"
     if port.scale is not None and not port.mean:
-        codes = f"np.rint(x / {port.scale:.9g}){_plus(port.zero_point or 0)}"
-        limits = CODES.get(port.dtype)
-        yield f"x = np.clip({codes}, {limits[0]}, {limits[1]})" if limits else f"x = {codes}"
+        steps = f"np.rint(x / {port.scale:.9g}){_plus(port.zero_point or 0)}"
+        limits = QUANTIZED.get(port.dtype)
+        yield (f"x = np.clip({steps}, {limits[0]}, {limits[1]})" if limits else f"x = {steps}")
     yield f"interpreter.set_tensor(inputs[{index}], np.array(x, {port.dtype!r}, order='C'))"
 
 

@@ -16,11 +16,11 @@ from onnx import ModelProto
 
 from npubridge.errors import ConversionError
 from npubridge.files import write_atomically
+from npubridge.frontend.sweep import TYPES
 from npubridge.report import Report
 from npubridge.result import Result
-from npubridge.samples import InputSpec, fit_feed
+from npubridge.samples.feeds import InputSpec, fit_feed
 from npubridge.segments.host import HostSegment
-from npubridge.sweep import TYPES
 
 VERSION = 1
 _FORMAT = "npubridge-segments"

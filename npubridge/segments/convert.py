@@ -8,21 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from npubridge import pipeline
 from npubridge.api import make_options
 from npubridge.errors import ConversionError
-from npubridge.options import Options, names
-from npubridge.readers import Model, as_onnx
-from npubridge.readers.onnx import read_onnx
-from npubridge.readers.paddle import is_paddle_model
-from npubridge.samples import InputSpec, Samples, read_samples
+from npubridge.frontend.graph import Graph
+from npubridge.frontend.readers import Model, as_onnx
+from npubridge.frontend.readers.onnx import read_onnx
+from npubridge.frontend.readers.paddle import is_paddle_model
+from npubridge.frontend.sweep import Sweep
+from npubridge.frontend.translate import Cut, start_sweep
+from npubridge.pipeline.convert import convert
+from npubridge.pipeline.options import Options, names
+from npubridge.samples.feeds import InputSpec, Samples, read_samples
 from npubridge.segments.chain import Segment, Segments, TfliteSegment, run_segment
 from npubridge.segments.host import HostSegment
 from npubridge.segments.plan import HostPart, plan
-from npubridge.source import Graph
-from npubridge.sweep import Sweep
 from npubridge.targets import Target
-from npubridge.translate import Cut, start_sweep
 
 
 def convert_segments(
@@ -71,7 +71,7 @@ def convert_segments(
         else:
             options.progress(f"Converting segment {index}")
             samples = calibration if feeds is None else _picked(feeds, list(part._inputs))
-            result = pipeline.convert(part, _options_for(part, sweep, options), samples)
+            result = convert(part, _options_for(part, sweep, options), samples)
             segments.append(TfliteSegment(result))
         if feeds is not None and index < last_file:
             needed = _read_by(parts[index + 1 : last_file + 1])

@@ -9,7 +9,7 @@ from google.protobuf.message import Message
 from onnx import ModelProto, TensorProto
 
 from npubridge.errors import ConversionError
-from npubridge.readers.onnx_tensors import element_type
+from npubridge.frontend.readers.onnx_tensors import element_type
 
 
 class HostSegment:

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from onnx import ModelProto
 
 from npubridge.errors import ConversionError
+from npubridge.frontend.graph import Graph, Node
+from npubridge.frontend.sweep import Sweep
 from npubridge.ir.program import upstream
 from npubridge.segments.protos import Protos
-from npubridge.source import Graph, Node
-from npubridge.sweep import Sweep
 
 _WORTH_A_SEGMENT = ("conv", "conv_transpose", "dense", "matmul")
 

@@ -9,10 +9,10 @@ from onnx.checker import ValidationError
 from onnx.shape_inference import InferenceError, infer_shapes
 
 from npubridge.errors import ConversionError
+from npubridge.frontend.graph import Node
+from npubridge.frontend.readers.onnx_tensors import element_type
+from npubridge.frontend.sweep import TYPES, Sweep
 from npubridge.ir.tensor import Shape, Tensor
-from npubridge.readers.onnx_tensors import element_type
-from npubridge.source import Node
-from npubridge.sweep import TYPES, Sweep
 
 _INFERENCE_ERRORS = (InferenceError, ValidationError, ValueError, RuntimeError, IndexError)
 _WEIGHTS_ARE_NO_INPUTS = 4  # since this IR version

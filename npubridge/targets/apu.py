@@ -2,7 +2,7 @@
 
 import math
 
-from npubridge.lowering.remedies import REMEDIES
+from npubridge.lowering.alternatives import ALTERNATIVES
 from npubridge.targets import facts
 from npubridge.targets.facts import dilations, is_quantized, kernel, strides
 from npubridge.targets.target import Constraint, Target
@@ -109,7 +109,7 @@ APU = Target(
             lambda op: op.inputs[0].size // op.output.size <= 2**18,
         ),
     ),
-    rewrites=REMEDIES,
+    rewrites=ALTERNATIVES,
     max_subgraphs=3,
     crossing_cost=8.0,
     max_product_ratio=1.0,

@@ -2,7 +2,7 @@
 
 import math
 
-from npubridge.lowering.remedies import REMEDIES
+from npubridge.lowering.alternatives import ALTERNATIVES
 from npubridge.targets import facts
 from npubridge.targets.facts import reduced_axes
 from npubridge.targets.target import Constraint, Target, any_version
@@ -102,7 +102,7 @@ EDGETPU = Target(
             "SOFTMAX", "at most 16,000 classes are taken", lambda op: op.output.shape[-1] <= 16000
         ),
     ),
-    rewrites=REMEDIES,
+    rewrites=ALTERNATIVES,
     newest_runtime=(2, 5),
     first_subgraph_only=True,
     compiler="edgetpu_compiler",

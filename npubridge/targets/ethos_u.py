@@ -2,7 +2,7 @@
 
 import math
 
-from npubridge.lowering.remedies import REMEDIES
+from npubridge.lowering.alternatives import ALTERNATIVES
 from npubridge.targets import facts
 from npubridge.targets.facts import is_valid_padding, kernel, reduced_axes, strides
 from npubridge.targets.target import Constraint, Target, any_version
@@ -77,7 +77,7 @@ ETHOS_U = Target(
         facts.CONSTANT_WEIGHTS,
         Constraint(
             "CONV_2D FULLY_CONNECTED",
-            f"a filter's codes may sum to {_MAX_SUM:,} at most",
+            f"a filter's quantized weights may sum to {_MAX_SUM:,} at most",
             _sums_fit,
         ),
         # Vela folds the PAD into the convolution, and then aborts.
@@ -166,6 +166,6 @@ ETHOS_U = Target(
             ),
         ),
     ),
-    rewrites=REMEDIES,
+    rewrites=ALTERNATIVES,
     compiler="vela",
 )

@@ -1,6 +1,6 @@
 """Questions that constraints ask of an operator, and the constraints that targets share."""
 
-from npubridge.ir.tensor import CODES, Shape, Tensor
+from npubridge.ir.tensor import QUANTIZED, Shape, Tensor
 from npubridge.targets.target import Constraint
 from npubridge.tflite.model import Operator
 
@@ -20,7 +20,7 @@ def types(op: Operator) -> set[str]:
 
 
 def is_quantized(op: Operator) -> bool:
-    return op.output.dtype in CODES and op.output.quant is not None
+    return op.output.dtype in QUANTIZED and op.output.quant is not None
 
 
 def scale(tensor: Tensor) -> float:

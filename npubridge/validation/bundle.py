@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from npubridge.errors import ConversionError
-from npubridge.samples import InputSpec, read_samples
+from npubridge.samples.feeds import InputSpec, read_samples
 from npubridge.validation import runner
 from npubridge.validation.runner import Model, Port, Suite
 

@@ -5,9 +5,9 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from npubridge.errors import ConversionError
-from npubridge.readers import read_model
-from npubridge.reference import run_source
-from npubridge.source import Declaration
+from npubridge.frontend.graph import Declaration
+from npubridge.frontend.readers import read_model
+from npubridge.validation.reference import run_source
 from npubridge.validation.runner import Model, Port, arrange
 
 

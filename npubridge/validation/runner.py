@@ -1183,7 +1183,7 @@ def make_parser(prog: str | None = None, bundle: str | None = None) -> argparse.
         default=[],
         help="passed to an external delegate; repeatable",
     )
-    add("--compiled", metavar="TFLITE", help="run this vendor-compiled twin of the model")
+    add("--compiled", metavar="TFLITE", help="run this vendor-compiled file of the model")
     add(
         "--tolerance",
         metavar="STEPS",

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from npubridge import get_target
-from npubridge.lowering.remedies import REMEDIES
+from npubridge.lowering.alternatives import ALTERNATIVES
 from tests.support import (
     Net,
     assert_rewritten_graph_agrees,
@@ -42,7 +42,7 @@ CASES = [
     ("slopes_as_relu", "apu edgetpu", IMAGE, lambda n, x: n.Abs(x)),
     ("slopes_as_relu", "edgetpu", IMAGE, lambda n, x: n.PRelu(x, n.normal(6, 12, 1))),
     ("slopes_as_relu", NO_PRELU, IMAGE, lambda n, x: n.LeakyRelu(x, alpha=0.2)),
-    ("spell_hard_sigmoid", "apu edgetpu ethos-u xnnpack", IMAGE, lambda n, x: n.HardSigmoid(x)),
+    ("decompose_hard_sigmoid", "apu edgetpu ethos-u xnnpack", IMAGE, lambda n, x: n.HardSigmoid(x)),
     ("erf_as_tanh", "apu edgetpu ethos-u xnnpack", IMAGE, lambda n, x: n.Erf(x)),
     ("sqrt_as_rsqrt", "ethos-u", IMAGE, lambda n, x: n.Sqrt(n.Add(n.Abs(x), 1))),
     ("div_as_rsqrt", "ethos-u", IMAGE, lambda n, x: n.Div(x, n.Add(n.Abs(x), 1))),
@@ -125,7 +125,7 @@ CASES = [
     ),
     ("reduction_as_dense", "apu edgetpu", IMAGE, lambda n, x: n.ReduceSum(x, [1])),
     ("sum_as_mean", "apu edgetpu", IMAGE, lambda n, x: n.ReduceSum(x, [2, 3])),
-    ("spell_tile", "apu edgetpu ethos-u xnnpack", IMAGE, lambda n, x: n.Tile(x, [1, 1, 3, 2])),
+    ("decompose_tile", "apu edgetpu ethos-u xnnpack", IMAGE, lambda n, x: n.Tile(x, [1, 1, 3, 2])),
 ]
 
 
@@ -145,14 +145,14 @@ def test_rewrite_keeps_the_graph_on_the_npu(name, target, shape, build):
 
 
 def test_every_remedy_has_a_case():
-    assert {rule.name for rule in REMEDIES} - {case[0] for case in CASES} == {"spell_gelu"}
+    assert {rule.name for rule in ALTERNATIVES} - {case[0] for case in CASES} == {"decompose_gelu"}
 
 
 def test_float_files_get_only_exact_rewrites():
     net = Net(20)
     x = net.input(*IMAGE)
     result = exact(net.model(net.Gelu(x, approximate="tanh"), net.Gelu(x)), "apu")
-    assert (fired(result)["spell_gelu"], op_counts(result)["GELU"]) == (1, 1)
+    assert (fired(result)["decompose_gelu"], op_counts(result)["GELU"]) == (1, 1)
     assert not any(rule.approximate for rule in result.report.rewrites)
 
 

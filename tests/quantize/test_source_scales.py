@@ -6,7 +6,7 @@ import pytest
 from npubridge import ConversionError, convert_subgraph
 from tests.support import Net, flatbuffer, op_counts, operators, oracle, random_feeds, worst_snr
 
-CODES = np.random.default_rng(0).integers(-127, 128, (4, 3, 3, 3))
+QUANTIZED = np.random.default_rng(0).integers(-127, 128, (4, 3, 3, 3))
 SCALES = np.array([0.002, 0.003, 0.001, 0.004], np.float32)
 
 
@@ -36,11 +36,11 @@ def steps_apart(result, model, step):
 
 @pytest.mark.parametrize("target", ["apu", "xnnpack", "edgetpu", "ethos-u"])
 def test_per_axis_weights_and_scales_carry_over(target):
-    model = conv_model(CODES.astype(np.int8), SCALES, np.zeros(4, np.int8))
+    model = conv_model(QUANTIZED.astype(np.int8), SCALES, np.zeros(4, np.int8))
     result = convert_subgraph(model, target, io_layout="nhwc", io_dtype="int8")
     ((name, _, (x, weight, bias), (y,)),) = operators(result)
     assert name == "CONV_2D"
-    assert (stored(result, weight, np.int8) == CODES.transpose(0, 2, 3, 1)).all()
+    assert (stored(result, weight, np.int8) == QUANTIZED.transpose(0, 2, 3, 1)).all()
     assert stored(result, bias, np.int32).tolist() == [900, -70, 0, 4000]
     assert (weight.quantization.scale == SCALES).all()
     assert (x.quantization.scale[0], x.quantization.zeroPoint[0]) == (np.float32(0.02), 0)
@@ -49,7 +49,7 @@ def test_per_axis_weights_and_scales_carry_over(target):
 
 
 def test_a_symmetric_scale_gets_zero_point_128_in_uint8():
-    model = conv_model(CODES.astype(np.int8), np.float32(0.003), np.int8(0), 0, np.int8)
+    model = conv_model(QUANTIZED.astype(np.int8), np.float32(0.003), np.int8(0), 0, np.int8)
     result = convert_subgraph(model, precision="uint8", io_layout="nhwc", io_dtype="uint8")
     ((_, _, (x, weight, _), (y,)),) = operators(result)
     assert [t.quantization.zeroPoint[0] for t in (x, weight, y)] == [128] * 3
@@ -60,7 +60,7 @@ def test_a_symmetric_scale_gets_zero_point_128_in_uint8():
 
 
 def test_asymmetric_weights_keep_their_codes_in_a_uint8_file():
-    codes = (CODES + 127).astype(np.uint8)
+    codes = (QUANTIZED + 127).astype(np.uint8)
     codes.flat[:2] = 0, 255
     model = conv_model(codes, np.float32(0.003), np.uint8(90))
     result = convert_subgraph(model)
@@ -71,7 +71,7 @@ def test_asymmetric_weights_keep_their_codes_in_a_uint8_file():
 
 
 def test_weights_that_must_be_rounded_again_warn():
-    model = conv_model(CODES.astype(np.int8), SCALES, np.zeros(4, np.int8))
+    model = conv_model(QUANTIZED.astype(np.int8), SCALES, np.zeros(4, np.int8))
     (warning,) = convert_subgraph(model, precision="uint8").report.warnings
     assert "rounded again" in warning
 

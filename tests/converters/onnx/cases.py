@@ -8,9 +8,9 @@ import pytest
 from onnx import helper, numpy_helper
 
 from npubridge import ConversionError, convert_subgraph
-from npubridge.readers import read_model
+from npubridge.frontend.readers import read_model
+from npubridge.frontend.translate import Cut, translate
 from npubridge.tflite.runtime import Session
-from npubridge.translate import Cut, translate
 
 onnxruntime.set_default_logger_severity(4)
 # A mix-up of axes shows as a wrong shape in the first, and only as wrong values in the second.

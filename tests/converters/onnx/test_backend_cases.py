@@ -7,7 +7,7 @@ import onnx
 from onnx.backend.test.case.node import collect_testcases
 
 from npubridge.errors import ConversionError
-from npubridge.registry import converters
+from npubridge.frontend.registry import converters
 from tests.converters.onnx.cases import run_file
 
 # Words in the names of the cases that may be refused.

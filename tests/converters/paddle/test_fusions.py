@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from npubridge import ConversionError, convert_subgraph
-from tests.readers.paddle.models import DATA, expected, in_float, only_output, op, written
+from tests.frontend.readers.paddle.models import DATA, expected, in_float, only_output, op, written
 from tests.support import fired, flatbuffer, op_counts, snr
 
 FORMATS = ("legacy", "pir")

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from npubridge import ConversionError
-from npubridge.readers import read_model
-from tests.readers.paddle.models import DATA, expected, in_float, only_output, op, written
+from npubridge.frontend.readers import read_model
+from tests.frontend.readers.paddle.models import DATA, expected, in_float, only_output, op, written
 from tests.support import snr
 
 FAMILIES = (

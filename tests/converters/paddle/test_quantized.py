@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from npubridge import ConversionError, convert_subgraph
-from npubridge.readers import read_model
-from npubridge.readers.paddle.schema import ProgramDesc
-from tests.readers.paddle.models import DATA, copied, expected, in_float, only_output
+from npubridge.frontend.readers import read_model
+from npubridge.frontend.readers.paddle.schema import ProgramDesc
+from tests.frontend.readers.paddle.models import DATA, copied, expected, in_float, only_output
 from tests.support import flatbuffer, operators, snr
 
 STYLES = [f"quantized/{n}" for n in ("aware", "frozen", "frozen_per_tensor", "linear_pairs")]

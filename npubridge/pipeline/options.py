@@ -1,0 +1,140 @@
+"""The arguments of a conversion, checked and in one form."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from npubridge.errors import ConversionError
+from npubridge.frontend.translate import Cut
+from npubridge.ir.program import Program
+from npubridge.ir.tensor import Tensor
+from npubridge.layout.boundary import Port, channel_axis
+from npubridge.targets.target import PRECISIONS, Target
+
+EFFORTS = ("fast", "balanced", "best")
+_LAYOUTS = ("source", "nhwc")
+_DTYPES = ("float32", "float16", "int8", "uint8")
+
+
+@dataclass(frozen=True)
+class Options:
+    target: Target
+    cut: Cut = field(default_factory=Cut)
+    precision: str = "int8"
+    io_layout: str | Mapping[str, str] = "source"
+    io_dtype: str | Mapping[str, str] = "float32"
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+    bgr: bool = False
+    effort: str = "balanced"
+    cpu: tuple[str, ...] = ()
+    keep_float: tuple[str, ...] = ()
+    min_subgraph_size: int = 1
+    strict: bool = False
+    mixed_precision_db: float | None = None
+    min_snr_db: float | None = None
+    progress: Callable[[str], None] = lambda _: None
+
+    def __post_init__(self) -> None:
+        _require_among("precision", self.precision, PRECISIONS)
+        _require_among("effort", self.effort, EFFORTS)
+        for argument, choices in (("io_layout", _LAYOUTS), ("io_dtype", _DTYPES)):
+            given = getattr(self, argument)
+            for value in given.values() if isinstance(given, Mapping) else [given]:
+                _require_among(argument, value, choices)
+        if self.precision not in self.target.precisions:
+            raise ConversionError(
+                f"{self.target.name} does not run {self.precision}. "
+                f"Choose a precision from {list(self.target.precisions)}."
+            )
+        if self.std is not None and not all(self.std):
+            raise ConversionError("`std` holds a zero. Give the divisor of each channel.")
+        for argument in ("min_subgraph_size", "mixed_precision_db", "min_snr_db"):
+            value = getattr(self, argument)
+            is_unset = value is None and argument != "min_subgraph_size"
+            if not is_unset and not (isinstance(value, Real) and math.isfinite(value)):
+                raise ConversionError(f"`{argument}` must be one finite number, not {value!r}.")
+        if not callable(self.progress):
+            raise ConversionError("`progress` must be a function that takes a line, such as print.")
+
+    def ports(self, program: Program) -> tuple[dict[str, Port], dict[str, Port]]:
+        """How the file holds the program's inputs, and its outputs."""
+        known = [*program.inputs, *program.outputs]
+        for argument in ("io_layout", "io_dtype"):
+            given = getattr(self, argument)
+            if isinstance(given, Mapping) and (unknown := [n for n in given if n not in known]):
+                raise ConversionError(f"`{argument}` names {unknown}, but there are only {known}.")
+        return (
+            {name: self._port(name, tensor, True) for name, tensor in program.inputs.items()},
+            {name: self._port(name, tensor, False) for name, tensor in program.outputs.items()},
+        )
+
+    def _port(self, name: str, tensor: Tensor, is_input: bool) -> Port:
+        layout, dtype = self.io_layout, self.io_dtype
+        if not isinstance(layout, str):
+            layout = layout.get(name, "source")
+            if layout == "nhwc" and tensor.rank != 4:
+                raise ConversionError(
+                    f"{name!r} has shape {list(tensor.shape)}, and only 4-D tensors can be NHWC. "
+                    "Leave it out of `io_layout`."
+                )
+        dtype = dtype if isinstance(dtype, str) else dtype.get(name, "float32")
+        dtype = dtype if tensor.dtype == "float32" else tensor.dtype
+        nhwc = layout == "nhwc" and tensor.rank == 4
+        takes_pixels = (
+            is_input and (tensor.dtype, dtype) == ("float32", "uint8") and tensor.rank in (3, 4)
+        )
+        if not takes_pixels or (self.mean is None and self.std is None):
+            return Port(name, tensor.shape, tensor.dtype, dtype, nhwc)
+        mean, std = self.mean or (0.0,), self.std or (1.0,)
+        count = max(len(mean), len(std))
+        if {len(mean), len(std)} - {1, count}:
+            raise ConversionError("`mean` and `std` differ in length. Give one value a channel.")
+        channel_axis(tensor.shape, count)
+        mean, std = mean * (count // len(mean)), std * (count // len(std))
+        return Port(name, tensor.shape, tensor.dtype, dtype, nhwc, mean, std)
+
+
+def _require_among(argument: str, value: object, choices: Sequence[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ConversionError(f"`{argument}` cannot be {value!r}. Choose from {list(choices)}.")
+
+
+def numbers(argument: str, given: Any) -> tuple[float, ...] | None:
+    if given is None:
+        return None
+    try:
+        array = np.asarray(given)
+    except ValueError:  # ragged
+        array = np.empty(0)
+    if array.dtype.kind not in "iuf" or not array.size or not np.isfinite(array).all():
+        raise ConversionError(f"`{argument}` must hold finite numbers, not {given!r}.")
+    return tuple(array.astype(float).ravel().tolist())
+
+
+def names(argument: str, given: str | Iterable[str] | None) -> tuple[str, ...]:
+    listed = (
+        tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    )
+    if given is not None and not all(isinstance(name, str) for name in listed):
+        raise ConversionError(f"`{argument}` must list names, not {given!r}.")
+    return () if given is None else tuple(map(str, listed))
+
+
+def shapes_by_name(given: Mapping[str, Sequence[int] | str] | None) -> dict[str, Sequence[int]]:
+    """Shapes may also be written as 1x3x224x224 or 1,3,224,224."""
+    found: dict[str, Sequence[int]] = {}
+    try:
+        for name, shape in (given or {}).items():
+            if isinstance(shape, str):
+                shape = [int(n) for n in shape.lower().strip("[]() ").replace("x", ",").split(",")]
+            found[name] = tuple(shape)
+    except (AttributeError, TypeError, ValueError) as error:
+        raise ConversionError(
+            f"`shapes` cannot be {given!r}. Give one for each input, as in x=1,3,224,224."
+        ) from error
+    return found

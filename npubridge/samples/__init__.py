@@ -1,0 +1,1 @@
+"""Calibration samples, from arrays, files and folders of images."""

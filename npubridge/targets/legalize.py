@@ -1,0 +1,105 @@
+"""Rewriting a float program until each op is one TFLite operator, and one the target takes."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from npubridge.fusions import FOLDS
+from npubridge.fusions.movement import hoist_above_view
+from npubridge.ir.builder import Builder
+from npubridge.ir.ops import SPECS
+from npubridge.ir.program import Program, upstream
+from npubridge.ir.rewrite import Journal, Rule, rewrite
+from npubridge.ir.tensor import Tensor
+from npubridge.layout.ranks import lower_rank
+from npubridge.layout.views import depth_to_space, write_view
+from npubridge.lowering import basics, clamps
+from npubridge.targets.kernels import Kernels
+
+_LOOK_AHEAD = 3  # rewrites that may be needed in turn
+
+
+def legalize(program: Program, kernels: Kernels, fusions: Journal, rewrites: Journal) -> None:
+    judge = _Judge(kernels)
+    alternatives = [judge.where_refused(each) for each in judge.alternatives]
+    folds = [judge.where_taken(each) if each is hoist_above_view else each for each in FOLDS]
+    lowering = [*judge.usable(basics.RULES), lower_rank, *alternatives]
+    journal = Journal()
+    tunings = judge.usable(kernels.target._tunings)
+    rewrite(program, [*folds, *map(judge.where_taken, tunings), *lowering], journal)
+    if kernels.quantized:
+        rewrite(program, [judge.where_taken(clamps.affine_as_depthwise), *folds], journal)
+    joining = (judge.where_taken(clamps.fuse_activation), clamps.clip_into_range)
+    alone = (judge.where_refused(clamps.clip_as_add, late=True), clamps.clip_as_extremes)
+    rewrite(program, judge.usable((*joining, *alone)), journal)
+    rewrite(program, [basics.drop_reduced_axis], Journal())
+    rewrite(program, [judge.where_taken(depth_to_space)], journal)
+    rewrite(program, [write_view], Journal())
+    fusing = {each.name for each in (*FOLDS, *joining, clamps.affine_as_depthwise)} | {
+        "common_subexpression"
+    }
+    for each, count in journal.counts.items():
+        (fusions if each.name in fusing else rewrites).add(each, count, journal.notes[each])
+
+
+class _Judge:
+    def __init__(self, kernels: Kernels) -> None:
+        self.kernels = kernels
+        self.alternatives = self.usable(kernels.target.rewrites)
+
+    def usable(self, rules: tuple[Rule, ...]) -> list[Rule]:
+        """Float files stay exact, so they get no rule that trades on rounding."""
+        return [
+            each
+            for each in rules
+            if self.kernels.quantized or not (each.quantized_only or each.approximate)
+        ]
+
+    def where_refused(self, rule: Rule, late: bool = False) -> Rule:
+        """The rule, for ops that the target refuses, and only if the target accepts the result."""
+
+        def is_refused(op: Tensor) -> bool:
+            return (
+                clamps.is_activation(op) and not self.kernels.fits(op)
+                if late
+                else not self._fits(op)
+            )
+
+        return self._guarded(rule, is_refused, _LOOK_AHEAD)
+
+    def where_taken(self, rule: Rule) -> Rule:
+        """The rule, unless it would move an op off the accelerator."""
+        return self._guarded(rule, lambda _: True, 0)
+
+    def _guarded(self, rule: Rule, applies: Callable[[Tensor], bool], depth: int) -> Rule:
+        def function(b: Builder, op: Tensor) -> Tensor | None:
+            new = rule.function(b, op) if applies(op) else None
+            if new is None or self._resolves(op, new, depth):
+                return new
+            spoils = self.kernels.spoils_file
+            if depth and spoils(op) and not any(map(spoils, _new_ops(op, new))):
+                return new
+            # A fusion is no loss where the op that it joins is refused anyway.
+            joins_refused = rule is clamps.fuse_activation and not self._fits(op.inputs[0])
+            return new if joins_refused else None
+
+        function.__doc__ = rule.function.__doc__
+        return replace(rule, function=function)
+
+    def _fits(self, op: Tensor) -> bool:
+        if op.op == "view":
+            written = write_view.function(Builder(), op)
+            assert written is not None
+            return all(map(self.kernels.fits, _new_ops(op, written)))
+        # Clips are fused later, and ops without a builtin have a rule that always lowers them.
+        return op.op == "clip" or SPECS[op.op].encode is None or self.kernels.fits(op)
+
+    def _resolves(self, old: Tensor, new: Tensor, depth: int) -> bool:
+        return all(self._fits(op) or self._has_alternative(op, depth) for op in _new_ops(old, new))
+
+    def _has_alternative(self, op: Tensor, depth: int) -> bool:
+        results = (each.function(Builder(), op) for each in self.alternatives if op.op in each.ops)
+        return depth > 0 and any(new and self._resolves(op, new, depth - 1) for new in results)
+
+
+def _new_ops(old: Tensor, new: Tensor) -> list[Tensor]:
+    return upstream([new], lambda t: t.is_constant or Program.holds(t) or t in old.inputs)

@@ -1,0 +1,182 @@
+"""`convert --compile`: with the real Vela, and with a script in place of edgetpu_compiler."""
+
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import onnx
+import pytest
+
+from npubridge import ConversionError, Report, get_target
+from npubridge.cli import main
+from npubridge.pipeline import vendor
+from tests.support import Net
+
+FAILED = 2
+needs_vela = pytest.mark.skipif(not vendor.find_spec("ethosu"), reason="Vela is not installed")
+# It prints a reply in the form that Coral documents, and keeps its arguments.
+EDGETPU_MOCK = """#!{python}
+import json, pathlib, sys
+
+home, arguments = pathlib.Path(__file__).parent, sys.argv[1:]
+(home / "arguments.json").write_text(json.dumps(arguments))
+reply = json.loads((home / "reply.json").read_text())
+model = pathlib.Path(arguments[-1])
+if reply["writes"]:
+    compiled = pathlib.Path(arguments[arguments.index("-o") + 1], model.stem + "_edgetpu.tflite")
+    compiled.write_bytes(b"compiled" + model.read_bytes())
+print("Edge TPU Compiler version 16.0.384591198\\n\\nNumber of Edge TPU subgraphs: 1")
+print(reply["text"])
+sys.exit(reply["status"])
+"""
+MAPPED = "Mapped to Edge TPU"
+CASTS = [
+    ("QUANTIZE", 1, "Operation is otherwise supported, but not mapped due to some limitation"),
+    ("DEQUANTIZE", 1, "Operation is working on an unsupported data type"),
+]
+
+
+@pytest.fixture
+def convert(tmp_path, monkeypatch, capsys):
+    """Compile conv, gate, second conv and pool, in a folder whose name a shell would misread."""
+    folder = tmp_path / "a b;$(c)"
+    folder.mkdir()
+    monkeypatch.chdir(folder)
+    net = Net()
+    x = net.Sigmoid(net.conv(net.input(1, 4, 8, 8), 4, 8, name="first"), name="gate")
+    x = net.conv(x, 8, 4, 3, name="second")
+    onnx.save(net.model(net.MaxPool(x, kernel_shape=[2, 2], name="pool")), "net.onnx")
+
+    def run(target, flags=""):
+        line = f"convert net.onnx -t {target} --calibration random --effort fast --io-layout nhwc"
+        line += f" --compile --report r.json {flags}"
+        status = main([*line.split(), "-o", str(folder / "-net.tflite")])
+        report = None if status else Report.from_json(Path("r.json").read_text())
+        return SimpleNamespace(status=status, report=report, **capsys.readouterr()._asdict())
+
+    return run
+
+
+@pytest.fixture
+def edgetpu(tmp_path, monkeypatch):
+    """Install the mock, with the rows of its table. Gives a way to read its arguments."""
+    home = tmp_path / "bin"
+    home.mkdir()
+    (home / "edgetpu_compiler").write_text(EDGETPU_MOCK.format(python=sys.executable))
+    (home / "edgetpu_compiler").chmod(0o755)
+    monkeypatch.setenv("PATH", str(home), prepend=os.pathsep)
+
+    def reply(rows=(), **fields):
+        lines = [f"{kind:30} {count:<10} {status}" for kind, count, status in rows]
+        table = "\n".join([f"\n{'Operator':30} {'Count':10} Status\n", *lines])
+        text = f"{table}\nCompilation succeeded! "
+        fields = {"text": text, "status": 0, "writes": True} | fields
+        (home / "reply.json").write_text(json.dumps(fields))
+        return lambda: json.loads((home / "arguments.json").read_text())
+
+    return reply
+
+
+@needs_vela
+def test_vela_compiles_for_the_chosen_accelerator(convert):
+    small = convert("ethos-u", "--accelerator ethos-u55-32 --strict")
+    verdict = small.report.compiler
+    assert (verdict.npu_ops, verdict.cpu_ops, verdict.agrees, verdict.refusals) == (4, 0, True, ())
+    assert "vela puts 4 ops on the NPU and 0 on the CPU, as predicted" in small.out
+    assert sorted(os.listdir()) == ["-net.tflite", "-net_vela.tflite", "net.onnx", "r.json"]
+    assert Path(verdict.output).samefile("-net_vela.tflite")
+    assert b"ethos-u\0" in Path(verdict.output).read_bytes()
+    large = convert("ethos-u", "--compiler-arg=--accelerator-config=ethos-u55-256")
+    assert 0 < large.report.compiler.cycles < verdict.cycles
+
+
+@needs_vela
+def test_vela_is_told_the_op_types_that_the_user_withheld(convert):
+    report = convert("ethos-u", "--cpu gate").report
+    assert (report.compiler.cpu_ops, report.compiler.agrees) == (1, True)
+    # Its flag takes types, so one convolution of two cannot be named.
+    report = convert("ethos-u", "--cpu second").report
+    assert (report.compiler.cpu_ops, report.compiler.agrees) == (0, False)
+    assert "chosen CONV_2D ops" in report.warnings[-1]
+
+
+@needs_vela
+def test_an_unknown_accelerator_is_refused_before_converting(convert):
+    finished = convert("ethos-u", "--accelerator ethos-u99")
+    assert finished.status == FAILED
+    assert "ethos-u65-256" in finished.err
+    assert "Reading" not in finished.err
+    assert "usage" not in finished.err
+
+
+def test_the_edge_tpu_compiler_agrees(convert, edgetpu):
+    rows = [("CONV_2D", 2, MAPPED), ("LOGISTIC", 1, MAPPED), ("MAX_POOL_2D", 1, MAPPED)]
+    arguments = edgetpu([*rows, *CASTS])
+    verdict = convert("edgetpu", "--compiler-arg=-a").report.compiler
+    assert (verdict.npu_ops, verdict.cpu_ops, verdict.agrees, verdict.refusals) == (4, 0, True, ())
+    assert Path("-net_edgetpu.tflite").read_bytes()[8:] == Path("-net.tflite").read_bytes()
+    assert {"-a", "-s"} < set(arguments())
+    assert "-i" not in arguments()
+
+
+def test_the_edge_tpu_compiler_differs(convert, edgetpu):
+    after = "More than one subgraph is not supported"
+    rows = [("CONV_2D", 1, MAPPED), ("LOGISTIC", 1, "Operation not supported")]
+    edgetpu([*rows, ("CONV_2D", 1, after), ("MAX_POOL_2D", 1, after), *CASTS])
+    strict = convert("edgetpu", "--strict")
+    assert (strict.status, os.listdir()) == (FAILED, ["net.onnx"])
+    assert "1 LOGISTIC: Operation not supported" in strict.err
+    finished = convert("edgetpu")
+    assert "1 op on the NPU and 3 on the CPU, which differs from the prediction" in finished.out
+    assert f"1 CONV_2D: {after}" in finished.report.compiler.refusals
+
+
+def test_the_edge_tpu_compiler_is_told_where_to_stop(convert, edgetpu):
+    arguments = edgetpu(CASTS)
+    convert("edgetpu", "--cpu second")
+    assert arguments()[arguments().index("-i") + 1] == "gate"
+
+
+@pytest.mark.parametrize(
+    ("reply", "message"),
+    [
+        ({"status": 1, "text": "Internal compiler error\x1b"}, "Internal compiler error\\x1b"),
+        ({"writes": False}, "wrote no .tflite file"),
+        ({"text": "All is well"}, "unknown form"),
+        ({}, "unknown form"),
+    ],
+)
+def test_a_failing_compiler_leaves_old_files_whole(convert, edgetpu, reply, message):
+    edgetpu(**reply)
+    old = [Path("-net.tflite"), Path("-net_edgetpu.tflite")]
+    for path in old:
+        path.write_text("old")
+    finished = convert("edgetpu")
+    assert finished.status == FAILED
+    assert message in finished.err
+    assert [path.read_text() for path in old] == ["old", "old"]
+
+
+@pytest.mark.parametrize(
+    ("target", "message"),
+    [
+        ("edgetpu", "edgetpu_compiler is not on the PATH"),
+        ("ethos-u", "pip install ethos-u-vela"),
+        ("xnnpack", "xnnpack has no compiler"),
+    ],
+)
+def test_a_missing_compiler_is_reported_before_converting(convert, monkeypatch, target, message):
+    monkeypatch.setattr(shutil, "which", lambda _: None)
+    monkeypatch.setattr(vendor, "find_spec", lambda _: None)
+    finished = convert(target)
+    assert (finished.status, os.listdir()) == (FAILED, ["net.onnx"])
+    assert message in finished.err
+    assert "Reading" not in finished.err
+
+
+def test_only_vela_has_accelerators(edgetpu):
+    with pytest.raises(ConversionError, match="only Vela"):
+        vendor.Compiler(get_target("edgetpu"), "ethos-u55-32")
