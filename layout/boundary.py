@@ -30,6 +30,7 @@ class Port:
     # Of an input that takes raw pixels: how they become the model's input.
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
+    state: str | None = None  # of an input: the output that feeds it at the next step
 
     @property
     def pixel_offset(self) -> int:

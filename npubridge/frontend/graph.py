@@ -30,6 +30,8 @@ class Node:
     named_inputs: Mapping[str, Reference] = field(default_factory=dict)
     # What the op does, where the model itself defines it. A registered converter wins over it.
     body: "Graph | None" = None
+    # The paths of the PyTorch modules that it lies in, outermost first.
+    modules: tuple[str, ...] = ()
 
     def _reads(self) -> Iterator[str]:
         for reference in (*self.inputs, *self.named_inputs.values()):

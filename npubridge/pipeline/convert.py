@@ -1,35 +1,29 @@
 """The steps of a conversion, in order."""
 
-import json
 from dataclasses import replace
 
 from npubridge.errors import ConversionError
 from npubridge.frontend.graph import Graph
 from npubridge.ir.tensor import Tensor
-from npubridge.layout.boundary import Port
+from npubridge.pipeline.metadata import serialize
 from npubridge.pipeline.options import Options
-from npubridge.pipeline.prepare import Prepared, prepare
+from npubridge.pipeline.placement import placement_report
+from npubridge.pipeline.prepare import prepare
 from npubridge.pipeline.recipes import Quantizer
+from npubridge.pipeline.sampling import file_feeds, sample_warnings
 from npubridge.pipeline.verify import (
     by_source,
     made_up_feed,
     measured_outputs,
     poor_outputs,
-    sample_warnings,
 )
 from npubridge.quantize.measure import layer_errors
 from npubridge.quantize.ranges import demands
 from npubridge.quantize.realize import Realized
 from npubridge.report import Report
-from npubridge.report.entries import op_entries, port_entry, rule_entries
-from npubridge.report.text import fallbacks
-from npubridge.result import Result, input_spec
-from npubridge.samples.feeds import Samples, read_samples
-from npubridge.targets.partition import partition
-from npubridge.tflite.model import FileModel
-from npubridge.tflite.writer import write
+from npubridge.result import Result
+from npubridge.samples.feeds import Samples
 
-METADATA_VERSION = 1
 _LAYER_SAMPLES = {"fast": 1, "balanced": 2, "best": 8}
 _SOURCE_SAMPLES = 2  # numpy is slow
 
@@ -39,7 +33,7 @@ def predict(graph: Graph, options: Options) -> Report:
     model = prepare(graph, options)
     quantizer = Quantizer(model, options)
     file = Realized(model.program, quantizer.with_stand_ins(), model.inputs).model(model.outputs)
-    report = _report(model, options, file, {})
+    report = placement_report(model, options, file, {})
     inputs, outputs = (
         tuple(replace(port, scale=None, zero_point=None) for port in side)
         for side in (report.inputs, report.outputs)
@@ -53,12 +47,7 @@ def convert(graph: Graph, options: Options, samples: Samples | None) -> Result:
     if samples is None:
         recipe = quantizer.from_source_scales()
     else:
-        ports = model.inputs.values()
-        specs = [input_spec(port) for port in ports]
-        feeds = read_samples(samples, specs, mean=options.mean, std=options.std, bgr=options.bgr)
-        recipe = quantizer.from_samples(
-            [port.to_file(feed[port.name]) for port in ports] for feed in feeds
-        )
+        recipe = quantizer.from_samples(file_feeds(model, options, samples))
 
     options.progress("Writing and verifying")
     typed, found = Realized(program, recipe, model.inputs), quantizer.calibration
@@ -85,9 +74,8 @@ def convert(graph: Graph, options: Options, samples: Samples | None) -> Result:
         layer_feeds = [sample.feed for sample in checks[: _LAYER_SAMPLES[options.effort]]]
         errors = layer_errors(typed, layer_feeds, demand)
     file = typed.model(model.outputs)
-    report = _report(model, options, file, errors)
-    file.metadata["npubridge"] = _metadata(model, file)
-    content = write(file)
+    report = placement_report(model, options, file, errors)
+    content = serialize(model, options, file)
     report = replace(report, outputs=measured_outputs(content, file, report, checks))
     if options.min_snr_db is not None and (failure := poor_outputs(report, options.min_snr_db)):
         raise ConversionError(failure)
@@ -98,7 +86,9 @@ def convert(graph: Graph, options: Options, samples: Samples | None) -> Result:
     elif found is None:
         notes.append("With no samples given, the error is measured on one random input.")
     elif model.kernels.quantized:
-        warnings += sample_warnings(model, found)
+        warnings += sample_warnings(
+            model, options, found.seen.count, [s.feed for s in found.fitting]
+        )
     warnings += filter(None, [poor_outputs(report, options.mixed_precision_db)])
     program.dismantle()
     return Result(
@@ -119,60 +109,3 @@ def _has_source_scale(tensor: Tensor) -> bool:
         reader.op == "pin" or (reader.op == "transpose" and _has_source_scale(reader))
         for reader in tensor.readers
     )
-
-
-def _report(
-    model: Prepared, options: Options, file: FileModel, errors: dict[Tensor, tuple[float, float]]
-) -> Report:
-    target = options.target
-    for op in filter(target._is_too_new, file.operators):
-        is_half = "float16" in (op.inputs[0].dtype, op.output.dtype)
-        remedy = "Use another `io_dtype`" if is_half else "Cut the graph before it with `outputs`"
-        raise ConversionError(
-            f"node {'+'.join(op.sources)!r} needs version {op.version} of {op.name}, for which the "
-            f"compiler of {target.name} rejects the whole file. {remedy}."
-        )
-    forced = {
-        op
-        for op in file.operators
-        if options.cpu and model.selects(options.cpu, op.sources, op.name)
-    }
-    report = Report(
-        target.name,
-        model.kernels.precision,
-        None,
-        tuple(map(port_entry, model.inputs.values(), file.inputs.values())),
-        tuple(map(port_entry, model.outputs.values(), file.outputs.values())),
-        op_entries(file, partition(file, target, forced, options.min_subgraph_size), errors),
-        rule_entries(model.fusions),
-        rule_entries(model.rewrites),
-        notes=tuple(model.notes),
-    )
-    if options.strict and report.cpu_ops:
-        heading = f"strict mode: {len(report.cpu_ops)} ops would leave {target.name}:"
-        raise ConversionError("\n".join([heading, *fallbacks(report.cpu_ops, None)]))
-    return report
-
-
-def _metadata(model: Prepared, file: FileModel) -> bytes:
-    """What the file says of itself, for validation on a device and for `inspect`."""
-
-    def described(port: Port) -> dict[str, object]:
-        return {
-            "name": port.name,
-            "layout": "nhwc" if port.nhwc else "source",
-            "source_shape": port.source_shape,
-            "mean": port.mean,
-            "std": port.std,
-            "pixel_offset": port.pixel_offset,
-        }
-
-    fields = {
-        "version": METADATA_VERSION,
-        "target": model.kernels.target.name,
-        "precision": model.kernels.precision,
-        "sources": [op.sources for op in file.operators],
-        "inputs": [*map(described, model.inputs.values())],
-        "outputs": [*map(described, model.outputs.values())],
-    }
-    return json.dumps(fields, separators=(",", ":")).encode()

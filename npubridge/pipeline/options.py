@@ -38,6 +38,10 @@ class Options:
     mixed_precision_db: float | None = None
     min_snr_db: float | None = None
     progress: Callable[[str], None] = lambda _: None
+    op_precision: Mapping[str, str] = field(default_factory=dict)
+    weight_bits: int = 8
+    labels: tuple[str, ...] = ()
+    sram_budget: int | None = None  # bytes
 
     def __post_init__(self) -> None:
         _require_among("precision", self.precision, PRECISIONS)

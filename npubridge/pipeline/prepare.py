@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from npubridge import fusions
 from npubridge.errors import ConversionError
 from npubridge.frontend.graph import Graph, Node
-from npubridge.frontend.translate import translate
 from npubridge.ir.program import Program
 from npubridge.ir.rewrite import Journal, rewrite
 from npubridge.layout.assign import assign_layouts
 from npubridge.layout.boundary import Port, apply_layouts
+from npubridge.pipeline.interface import source_program
 from npubridge.pipeline.options import Options
 from npubridge.quantize.precision import keeps_source_weights
 from npubridge.targets.kernels import Kernels
@@ -30,6 +30,7 @@ class Prepared:
     fusions: Journal
     rewrites: Journal
     notes: list[str]
+    graph: Graph
 
     def selects(self, wanted: Collection[str], sources: Sequence[str], operator: str) -> bool:
         """Whether an operator is meant by some node names, source op types or TFLite op names."""
@@ -39,10 +40,9 @@ class Prepared:
 
 def prepare(graph: Graph, options: Options) -> Prepared:
     notes: list[str] = []
-    source = translate(graph, options.cut, options.target._lineage, notes)
+    source, inputs, outputs = source_program(graph, options, notes)
     nodes = {node.name: node for node in graph._nodes}
     _check_selectors(options, nodes)
-    inputs, outputs = options.ports(source)
     program = apply_layouts(source.copy()[0], inputs, outputs)
     source.dismantle()
 
@@ -66,7 +66,9 @@ def prepare(graph: Graph, options: Options) -> Prepared:
             )
     kernels = Kernels(options.target, precision)
     legalize(program, kernels, fused, rewritten)
-    return Prepared(source, program, inputs, outputs, kernels, nodes, fused, rewritten, notes)
+    return Prepared(
+        source, program, inputs, outputs, kernels, nodes, fused, rewritten, notes, graph
+    )
 
 
 def _check_selectors(options: Options, nodes: dict[str, Node]) -> None:

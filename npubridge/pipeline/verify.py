@@ -1,6 +1,6 @@
 """Loading the written file, measuring it against the float graph, and saying when it is poor."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +9,7 @@ from npubridge.ir.interpret import interpret
 from npubridge.ir.program import Program
 from npubridge.ir.tensor import Array, Interval, Tensor
 from npubridge.pipeline.prepare import Prepared
-from npubridge.quantize.calibrate import Calibration, Sample
+from npubridge.quantize.calibrate import Sample
 from npubridge.quantize.measure import decibels, energy
 from npubridge.quantize.taps import Feed
 from npubridge.report import Report
@@ -20,7 +20,6 @@ from npubridge.tflite.runtime import Session
 
 POOR_DB = {"float32": 60.0, "float16": 30.0}
 _POOR_INTEGER_DB = 15.0
-_ENOUGH_SAMPLES = 16
 _WORST_LAYERS = 3
 
 
@@ -95,28 +94,3 @@ def poor_outputs(report: Report, floor_db: float | None = None) -> str | None:
             'effort="best", precision="int16", `mixed_precision_db`, or `keep_float` for these.'
         )
     return text
-
-
-def sample_warnings(model: Prepared, calibration: Calibration) -> Iterator[str]:
-    batch = min((port.source_shape[:1] or (1,))[0] for port in model.inputs.values())
-    count = calibration.seen.count * batch
-    if count < _ENOUGH_SAMPLES:
-        yield f"Only {count} calibration samples are too few for sound ranges. Use about 100."
-    for index, port in enumerate(model.inputs.values()):
-        if port.source_dtype != "float32" or len(port.source_shape) != 4:
-            continue
-        given = calibration.fitting[0].feed[index]
-        if port.mean:
-            pixels = given + port.pixel_offset
-            if pixels.min() < -1 or pixels.max() > 256 or 0 < pixels.max() < 2:
-                yield (
-                    f"With this `mean` and `std`, the first sample for {port.name!r} has pixels of "
-                    f"{pixels.min():.3g} to {pixels.max():.3g}. Give both in units of 0 to 255, "
-                    "and `io_dtype` by name if this input is not an image."
-                )
-        values = port.from_file(given)
-        if values.min() >= 0 and 64 < values.max() <= 255:
-            yield (
-                f"The samples for {port.name!r} look like unnormalised pixels, 0 to 255. If the "
-                "model was trained on normalised images, normalise them alike."
-            )

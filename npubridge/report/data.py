@@ -23,6 +23,9 @@ class PortEntry:
     # Of an output, against the float graph.
     snr_db: float | None = None
     max_error: float | None = None
+    state: str | None = None  # of an input: the output that feeds it at the next step
+    # Of an output that joins unlike ranges: each part's ratio. `snr_db` is then the lowest.
+    parts_snr_db: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class OpEntry:
     remedy: str | None = None
     snr_db: float | None = None  # with all the error before it
     own_snr_db: float | None = None  # from exact inputs
+    modules: tuple[str, ...] = ()  # the PyTorch module paths of its source nodes
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,7 @@ class RuleEntry:
     summary: str
     approximate: bool = False
     notes: tuple[str, ...] = ()
+    snr_db: float | None = None  # of an approximation: what it alone leaves, in float
 
 
 @dataclass(frozen=True)
@@ -82,6 +87,8 @@ class Findings:
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     compiler: CompilerVerdict | None = None
+    checked_samples: int = 0  # on which the errors are measured; the ranges did not see them
+    min_runtime: str | None = None  # the oldest TensorFlow Lite release that runs the file
 
     @property
     def cpu_ops(self) -> list[OpEntry]:

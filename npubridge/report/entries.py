@@ -51,6 +51,7 @@ def port_entry(port: Port, tensor: Tensor) -> PortEntry:
         quant.zero if quant else None,
         port.mean,
         port.std,
+        state=port.state,
     )
 
 

@@ -13,7 +13,7 @@ from npubridge.report.data import CompilerVerdict, Findings, OpEntry, PortEntry,
 from npubridge.report.page import page
 from npubridge.report.text import summary
 
-VERSION = 1
+VERSION = 2  # only adds keys to version 1, and these have defaults
 _ENTRIES: dict[str, type] = {
     "inputs": PortEntry,
     "outputs": PortEntry,
@@ -46,10 +46,10 @@ class Report(Findings):
     def from_json(text: str | bytes) -> "Report":
         try:
             fields = json.loads(text, object_hook=lambda d: {k: _frozen(v) for k, v in d.items()})
-            if (version := fields.pop("version")) != VERSION:
+            if (version := fields.pop("version")) not in range(1, VERSION + 1):
                 raise ConversionError(
                     f"the report has format version {version!r}, and this npubridge reads "
-                    f"{VERSION}. Upgrade npubridge."
+                    f"1 to {VERSION}. Upgrade npubridge."
                 )
             for key, kind in _ENTRIES.items():
                 fields[key] = tuple(kind(**entry) for entry in fields[key])

@@ -32,7 +32,7 @@ def test_a_version_1_report_opens_and_keeps_its_keys():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('{"version": 2}', "format version 2"),
+        ('{"version": 3}', "format version 3"),
         ('{"version": 1}', "not a whole"),
         (VERSION_1.read_text()[:500], "not a whole"),
         ("[]", "not a whole"),

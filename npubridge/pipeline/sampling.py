@@ -1,0 +1,47 @@
+"""The user's samples as feeds of the file, and what looks wrong with them."""
+
+from collections.abc import Iterator, Sequence
+
+from npubridge.pipeline.options import Options
+from npubridge.pipeline.prepare import Prepared
+from npubridge.quantize.taps import Feed
+from npubridge.result import input_spec
+from npubridge.samples.feeds import Samples, read_samples
+
+_ENOUGH_SAMPLES = 16
+
+
+def file_feeds(model: Prepared, options: Options, samples: Samples) -> Iterator[Feed]:
+    """Real values in the file's layouts, in the order of its inputs."""
+    ports = model.inputs.values()
+    specs = [input_spec(port) for port in ports]
+    feeds = read_samples(samples, specs, mean=options.mean, std=options.std, bgr=options.bgr)
+    return ([port.to_file(feed[port.name]) for port in ports] for feed in feeds)
+
+
+def sample_warnings(
+    model: Prepared, options: Options, count: int, feeds: Sequence[Feed]
+) -> Iterator[str]:
+    """`count` feeds were read, of which these few were kept."""
+    batch = min((port.source_shape[:1] or (1,))[0] for port in model.inputs.values())
+    count *= batch
+    if count < _ENOUGH_SAMPLES:
+        yield f"Only {count} calibration samples are too few for sound ranges. Use about 100."
+    for index, port in enumerate(model.inputs.values()):
+        if port.source_dtype != "float32" or len(port.source_shape) != 4:
+            continue
+        given = feeds[0][index]
+        if port.mean:
+            pixels = given + port.pixel_offset
+            if pixels.min() < -1 or pixels.max() > 256 or 0 < pixels.max() < 2:
+                yield (
+                    f"With this `mean` and `std`, the first sample for {port.name!r} has pixels of "
+                    f"{pixels.min():.3g} to {pixels.max():.3g}. Give both in units of 0 to 255, "
+                    "and `io_dtype` by name if this input is not an image."
+                )
+        values = port.from_file(given)
+        if values.min() >= 0 and 64 < values.max() <= 255:
+            yield (
+                f"The samples for {port.name!r} look like unnormalised pixels, 0 to 255. If the "
+                "model was trained on normalised images, normalise them alike."
+            )
