@@ -18,7 +18,7 @@ _OPS, _TYPES, _OPTIONS = (
     {code: name for name, code in vars(enum).items() if not name.startswith("_")}
     for enum in (schema.BuiltinOperator, schema.TensorType, schema.BuiltinOptions)
 )
-_PLAIN_TYPES = {np.dtype(code).name for code in "?bBhHiIqQefd"}
+_BITS = {np.dtype(code).name: 8 * np.dtype(code).itemsize for code in "?bBhHiIqQefd"} | {"int4": 4}
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,8 @@ def _read(root: Any, content: bytes) -> ReadFile:
     graph = root.subgraphs[0]
     buffers = [_buffer(table, content) for table in root.buffers or [schema.BufferT()]]
     tensors = [_tensor(table, buffers) for table in graph.tensors or ()]
+    for tensor, table in zip(tensors, graph.tensors or (), strict=True):
+        _add_block_scales(tensor, table.quantization, tensors)
     signature = next((s for s in root.signatureDefs or () if s.subgraphIndex == 0), None)
     inputs = _ports(graph.inputs, signature and signature.inputs, tensors)
     outputs = _ports(graph.outputs, signature and signature.outputs, tensors)
@@ -102,11 +104,12 @@ def _tensor(table: Any, buffers: list[Array]) -> Tensor:
     stored = _at(buffers, table.buffer)
     if stored.size or not tensor.size or getattr(table, "externalBuffer", 0):
         tensor.op, tensor.data = "constant", stored
-        # Sparse, packed and string constants stay as bytes.
-        if stored.size and tensor.dtype in _PLAIN_TYPES and table.sparsity is None:
-            if stored.size != tensor.size * np.dtype(tensor.dtype).itemsize:
+        # Sparse and string constants stay as bytes.
+        if stored.size and tensor.dtype in _BITS and table.sparsity is None:
+            if stored.size != (tensor.size * _BITS[tensor.dtype] + 7) // 8:
                 raise ValueError(f"the data of tensor {name!r} does not fit its shape")
-            tensor.data = stored.view(tensor.dtype).reshape(shape)
+            values = _unpacked(stored) if tensor.dtype == "int4" else stored.view(tensor.dtype)
+            tensor.data = values[: tensor.size].reshape(shape)
     scales = _list(table.quantization and table.quantization.scale)
     if any(scales) and "int" in tensor.dtype:
         if not all(0 <= scale < math.inf for scale in scales):
@@ -115,6 +118,23 @@ def _tensor(table: Any, buffers: list[Array]) -> Tensor:
         tensor.quant = Quant(tensor.dtype, max(scales), zero)
         tensor.channel_scales = np.array(scales) if len(scales) > 1 else None
     return tensor
+
+
+def _unpacked(packed: Array) -> Array:
+    """The two signed 4-bit values of each byte, the low half first."""
+    return np.stack([packed << 4, packed], axis=1).view(np.int8).ravel() >> 4
+
+
+def _add_block_scales(weight: Tensor, params: Any, tensors: list[Tensor]) -> None:
+    """Scales for blocks of each row become `channel_scales` of shape [rows, blocks]."""
+    if not params or not isinstance(params.details, schema.BlockwiseQuantizationT):
+        return
+    scales, block = _at(tensors, params.details.scales), params.details.blockSize
+    fits = block > 0 and weight.rank and weight.shape[-1] % block == 0
+    if not fits or scales.data is None or not 0 < scales.size * block == weight.size:
+        raise ValueError(f"the block scales of tensor {weight.label!r} do not fit its shape")
+    weight.channel_scales = scales.data.astype(np.float32).reshape(-1, weight.shape[-1] // block)
+    weight.quant = Quant(weight.dtype, float(weight.channel_scales.max()))
 
 
 def _ports(indices: Array | None, aliases: Any, tensors: list[Tensor]) -> dict[str, Tensor]:

@@ -9,12 +9,14 @@ from ai_edge_litert import schema_py_generated as schema
 
 from npubridge import limits
 from npubridge.errors import ConversionError
-from npubridge.ir.tensor import Array, Tensor
+from npubridge.ir.tensor import Array, Tensor, constant
 from npubridge.tflite.model import FileModel, Operator
 from npubridge.tflite.versions import OLDEST, needed_runtime
 
 _ALIGNMENT = 16
 _SHARED_BYTES = 64  # small equal constants, such as shapes, are stored once
+# `edgetpu_compiler -i` reads a list of names, and splits it at these.
+_SEPARATORS = str.maketrans(":,", "__")
 
 
 class _AlignedBuffer:
@@ -58,8 +60,9 @@ class _Tables:
         if data is not None and data.nbytes <= _SHARED_BYTES and tensor.channel_scales is None:
             key = tensor.shape, tensor.dtype, tensor.quant, data.tobytes()
         if key not in self.indices:
+            table = self._table(tensor, hint)  # which may add a tensor of scales first
             self.indices[key] = len(self.tensors)
-            self.tensors.append(self._table(tensor, hint))
+            self.tensors.append(table)
         return self.indices[key]
 
     def _table(self, tensor: Tensor, hint: str) -> Any:
@@ -69,14 +72,17 @@ class _Tables:
             getattr(schema.TensorType, tensor.dtype.upper()),
         )
         table.hasRank = True
-        table.name = self.names.get(tensor, hint)
+        table.name = self.names.get(tensor, hint.translate(_SEPARATORS))
         while tensor not in self.names and table.name in self.taken:
-            table.name = f"{table.name}:{len(self.tensors)}"
+            table.name = f"{table.name}_{len(self.tensors)}"
         self.taken.add(table.name)
         if tensor.data is not None:
-            table.buffer = self.buffer(tensor.data)
-        if tensor.quant is not None:
-            scales = tensor.channel_scales
+            is_packed = tensor.dtype == "int4"
+            table.buffer = self.buffer(_packed(tensor.data) if is_packed else tensor.data)
+        scales = tensor.channel_scales
+        if scales is not None and scales.ndim == 2:
+            table.quantization = self._blockwise(tensor, scales, table.name)
+        elif tensor.quant is not None:
             table.quantization = params = schema.QuantizationParametersT()
             params.scale = np.asarray(
                 [tensor.quant.scale] if scales is None else scales, np.float32
@@ -85,12 +91,23 @@ class _Tables:
             params.quantizedDimension = 0 if scales is None else tensor.attrs.get("channel_axis", 0)
         return table
 
+    def _blockwise(self, weight: Tensor, scales: Array, name: str) -> Any:
+        """One scale for each block of a row. They are a float16 tensor that no operator reads."""
+        details = _filled(
+            schema.BlockwiseQuantizationT,
+            scales=self.index(constant(scales.astype(np.float16)), f"{name}_scales"),
+            zeroPoints=-1,
+            blockSize=weight.shape[-1] // scales.shape[-1],
+        )
+        kind = schema.QuantizationDetails.BlockwiseQuantization
+        return _filled(schema.QuantizationParametersT, detailsType=kind, details=details)
+
     def operator(self, operator: Operator) -> Any:
         table, stem = schema.OperatorT(), operator.sources[0] if operator.sources else operator.name
         table.opcodeIndex = self.codes.setdefault(
             (operator.name, operator.version), len(self.codes)
         )
-        table.inputs = [self.index(t, f"{stem}:in{i}") for i, t in enumerate(operator.inputs)]
+        table.inputs = [self.index(t, f"{stem}_in{i}") for i, t in enumerate(operator.inputs)]
         table.outputs = [self.index(tensor, stem) for tensor in operator.outputs]
         if operator.options_table:
             table.builtinOptionsType = getattr(schema.BuiltinOptions, operator.options_table)
@@ -99,6 +116,14 @@ class _Tables:
                 assert hasattr(table.builtinOptions, key), key
                 setattr(table.builtinOptions, key, value)
         return table
+
+
+def _packed(values: Array) -> Array:
+    """Two 4-bit values in each byte, the first in the low half."""
+    halves = values.astype(np.uint8).ravel() & 0x0F
+    packed = halves[::2].copy()
+    packed[: halves.size // 2] |= halves[1::2] << 4
+    return packed
 
 
 def _filled(kind: Any, **fields: object) -> Any:
@@ -145,7 +170,7 @@ def write(model: FileModel) -> bytes:
         buffers=tables.buffers,
     )
     payload = sum(buffer.data.nbytes for buffer in tables.buffers if buffer.data is not None)
-    scales = sum(12 * len(t.quantization.scale) for t in tables.tensors if t.quantization)
+    scales = sum(12 * np.size(t.quantization.scale) for t in tables.tensors if t.quantization)
     size = payload + scales + 400 * len(tables.tensors) + 4096
     if size > limits.MAX_FILE_BYTES:
         raise ConversionError(

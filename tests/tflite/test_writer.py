@@ -83,6 +83,18 @@ def test_names_and_order_are_the_sources(model, precision):
     assert len({tensor.name for tensor in graph.tensors}) == len(graph.tensors)
 
 
+def test_inner_names_hold_no_separator():
+    net = Net()
+    root = flatbuffer(
+        exact(net.model(net.Tanh(net.conv(net.input(1, 3, 4, 4), 3, 2, name="a:b,c"))))
+    )
+    graph = root.subgraphs[0]
+    ports = {*graph.inputs, *graph.outputs}
+    inner = [tensor.name for index, tensor in enumerate(graph.tensors) if index not in ports]
+    assert b"a_b_c" in inner
+    assert not set(b"".join(inner)) & set(b":,")
+
+
 def test_signature_runs(model):
     runner = Interpreter(
         model_content=exact(model, io_layout="source").tflite
