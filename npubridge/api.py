@@ -1,5 +1,6 @@
 """The public functions."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -36,6 +37,10 @@ def convert_subgraph(
     mixed_precision_db: float | None = None,
     min_snr_db: float | None = None,
     progress: Callable[[str], None] | None = None,
+    op_precision: Mapping[str, str] | None = None,
+    weight_bits: int = 8,
+    labels: Iterable[str] | str | os.PathLike[str] | None = None,
+    sram_budget: int | str | None = None,
 ) -> Result:
     """Convert a model, or the part of it between `inputs` and `outputs`, to a .tflite file.
 
@@ -66,4 +71,14 @@ def make_options(
     )
     others |= {key: options.numbers(key, others.get(key)) for key in ("mean", "std")}
     others |= {key: options.names(key, others.get(key)) for key in ("cpu", "keep_float")}
+    others |= {
+        key: options.lowercase(others[key])
+        for key in ("precision", "effort", "io_layout", "io_dtype")
+        if key in others
+    }
+    others["op_precision"] = options.lowercase(
+        options.by_name("op_precision", others.get("op_precision"), '{"Softmax": "float32"}')
+    )
+    others["labels"] = options.class_names(others.get("labels"))
+    others["sram_budget"] = options.byte_count("sram_budget", others.get("sram_budget"))
     return options.Options(get_target(target), cut, progress=progress or (lambda _: None), **others)

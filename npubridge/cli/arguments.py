@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 _PASSED_ON = (
     *("precision", "inputs", "outputs", "mean", "std"),
-    *("cpu", "keep_float", "min_subgraph_size", "strict"),
+    *("cpu", "keep_float", "min_subgraph_size", "strict", "weight_bits", "sram_budget"),
 )
 
 
@@ -54,7 +54,20 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     add_target(parser)
     add_report(parser)
     add = parser.add_argument
-    add("--precision", default="int8", help="int8 (default), uint8, int16, float16 or float32")
+    add(
+        "--precision",
+        default="int8",
+        help="int8 (default), uint8, int16, float16, float32, mixed or dynamic",
+    )
+    add(
+        "--op-precision",
+        action="append",
+        default=[],
+        metavar="PATTERN=PRECISION",
+        help="the precision of the nodes, op types or PyTorch modules that match",
+    )
+    add("--weight-bits", type=int, default=8, metavar="BITS", help="8 (default) or 4")
+    add("--sram-budget", metavar="BYTES", help="the SRAM that the model may use, such as 512K")
     add(
         "--shape",
         action="append",
@@ -87,12 +100,12 @@ def add_model(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="end the subgraph here",
     )
-    add("--cpu", action="append", metavar="NAME", help="place this node or op type on the CPU")
+    add("--cpu", action="append", metavar="PATTERN", help="place the ops that match on the CPU")
     add(
         "--keep-float",
         action="append",
-        metavar="NAME",
-        help="compute this node or op type in float",
+        metavar="PATTERN",
+        help="compute the ops that match in float",
     )
     add(
         "--min-subgraph-size",
@@ -129,6 +142,7 @@ def model_keywords(parsed: argparse.Namespace) -> dict[str, Any]:
     """The flags of `add_model` as arguments of `convert_subgraph`."""
     keywords = {key: getattr(parsed, key) for key in _PASSED_ON}
     keywords["shapes"] = _by_name("--shape", parsed.shape)
+    keywords["op_precision"] = _by_name("--op-precision", parsed.op_precision)
     for key in ("io_layout", "io_dtype"):
         if given := getattr(parsed, key):
             for_all = len(given) == 1 and "=" not in given[0]
@@ -138,7 +152,7 @@ def model_keywords(parsed: argparse.Namespace) -> dict[str, Any]:
 
 def _by_name(flag: str, entries: list[str]) -> dict[str, str]:
     if bare := [entry for entry in entries if "=" not in entry]:
-        raise ConversionError(f"{flag} {bare[0]} needs the tensor's name, as in NAME={bare[0]}.")
+        raise ConversionError(f"{flag} {bare[0]} needs a name, as in NAME={bare[0]}.")
     return {name: value for name, _, value in (entry.rpartition("=") for entry in entries)}
 
 

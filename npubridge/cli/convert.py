@@ -20,6 +20,7 @@ def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -
         "--calibration", metavar="PATH", help='a .npy or .npz file, a folder of images, or "random"'
     )
     arguments.add_model(parser)
+    add("--labels", metavar="FILE", help="class names, one on each line, for the file's metadata")
     add("--bgr", action="store_true", help="read images in blue, green, red order")
     add("--effort", default="balanced", help="fast, balanced (default) or best")
     add(
@@ -54,7 +55,7 @@ def _run(parsed: argparse.Namespace) -> int:
     arguments.require_distinct(_given(parsed), [parsed.output, *parsed.report])
     arguments.load_plugins(parsed)
     keywords = arguments.model_keywords(parsed)
-    for key in ("calibration", "bgr", "effort", "mixed_precision_db", "min_snr_db"):
+    for key in ("calibration", "labels", "bgr", "effort", "mixed_precision_db", "min_snr_db"):
         keywords[key] = getattr(parsed, key)
     console = Console(stderr=True, markup=False, highlight=False, emoji=False)
     with console.status("Converting"):
@@ -65,7 +66,7 @@ def _run(parsed: argparse.Namespace) -> int:
 
 
 def _given(parsed: argparse.Namespace) -> list[str | Path | None]:
-    return [parsed.model, parsed.calibration, *parsed.plugin]
+    return [parsed.model, parsed.calibration, parsed.labels, *parsed.plugin]
 
 
 def _write_model(parsed: argparse.Namespace, keywords: dict[str, Any]) -> tuple[str, list[Path]]:

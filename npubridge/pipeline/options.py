@@ -1,9 +1,12 @@
 """The arguments of a conversion, checked and in one form."""
 
 import math
+import os
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from numbers import Real
+from numbers import Integral, Real
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +19,8 @@ from npubridge.layout.boundary import Port, channel_axis
 from npubridge.targets.target import PRECISIONS, Target
 
 EFFORTS = ("fast", "balanced", "best")
+# Presets choose a type for each op, so no target lists them among its precisions.
+_PRESETS = ("mixed", "dynamic")
 _LAYOUTS = ("source", "nhwc")
 _DTYPES = ("float32", "float16", "int8", "uint8")
 
@@ -44,16 +49,25 @@ class Options:
     sram_budget: int | None = None  # bytes
 
     def __post_init__(self) -> None:
-        _require_among("precision", self.precision, PRECISIONS)
+        _require_among("precision", self.precision, (*PRECISIONS, *_PRESETS))
         _require_among("effort", self.effort, EFFORTS)
         for argument, choices in (("io_layout", _LAYOUTS), ("io_dtype", _DTYPES)):
             given = getattr(self, argument)
             for value in given.values() if isinstance(given, Mapping) else [given]:
                 _require_among(argument, value, choices)
-        if self.precision not in self.target.precisions:
+        for pattern, precision in self.op_precision.items():
+            _require_among(f"op_precision[{pattern!r}]", precision, PRECISIONS)
+        if not isinstance(self.weight_bits, Integral) or self.weight_bits not in (8, 4):
+            raise ConversionError(f"`weight_bits` cannot be {self.weight_bits!r}. Choose 8 or 4.")
+        if self.precision == "dynamic" and "xnnpack" not in self.target._lineage:
+            raise ConversionError(
+                f"{self.target.name} needs every scale in advance, so it does not run dynamic "
+                'quantization. Use precision="mixed", or target="xnnpack" for the CPU.'
+            )
+        if self.precision not in (*self.target.precisions, *_PRESETS):
             raise ConversionError(
                 f"{self.target.name} does not run {self.precision}. "
-                f"Choose a precision from {list(self.target.precisions)}."
+                f"Choose a precision from {[*self.target.precisions, 'mixed']}."
             )
         if self.std is not None and not all(self.std):
             raise ConversionError("`std` holds a zero. Give the divisor of each channel.")
@@ -127,6 +141,60 @@ def names(argument: str, given: str | Iterable[str] | None) -> tuple[str, ...]:
     if given is not None and not all(isinstance(name, str) for name in listed):
         raise ConversionError(f"`{argument}` must list names, not {given!r}.")
     return () if given is None else tuple(map(str, listed))
+
+
+def lowercase(given: Any) -> Any:
+    """A choice such as NHWC or INT8, or a dict of them, in the spelling that Options checks."""
+    if isinstance(given, Mapping):
+        return {name: lowercase(value) for name, value in given.items()}
+    return given.lower() if isinstance(given, str) else given
+
+
+def by_name(argument: str, given: Any, example: str) -> dict[str, Any]:
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+        raise ConversionError(f"`{argument}` must be a dict such as {example}, not {given!r}.")
+    return dict(given)
+
+
+def byte_count(argument: str, given: Any) -> int | None:
+    """A number of bytes, or text such as 512K or 2MiB. As for memory chips, K is 1024."""
+    if given is None:
+        return None
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([KMG])I?)?B?", str(given).strip().upper())
+    count = int(float(found[1]) * 1024 ** " KMG".index(found[2] or " ")) if found else 0
+    if not count:
+        raise ConversionError(
+            f'`{argument}` cannot be {given!r}. Give a number of bytes, or text such as "512K" '
+            'or "2MiB".'
+        )
+    return count
+
+
+def class_names(given: Iterable[str] | str | os.PathLike[str] | None) -> tuple[str, ...]:
+    """The names as listed, or those of a text file with one on each line."""
+    if isinstance(given, str | os.PathLike):
+        try:
+            text = Path(given).read_text(encoding="utf-8-sig")
+        except (OSError, ValueError) as error:
+            raise ConversionError(
+                f"cannot read the labels in {given}: {error}. Give a list of names, or a UTF-8 "
+                "text file with one name on each line."
+            ) from error
+        given = [line.strip() for line in text.rstrip().split("\n")]
+    if isinstance(given, Mapping | set | frozenset):
+        raise ConversionError("`labels` must list the names in the order of the classes.")
+    listed = names("labels", given)
+    if given is not None and not any(listed):
+        raise ConversionError("`labels` holds no names. Give one for each class.")
+    for number, name in enumerate(listed, 1):
+        if not name.strip() or re.search(r"[\0\r\n]", name):
+            raise ConversionError(
+                f"label {number} is {name!r}. Give each class one line of UTF-8 text, with no "
+                "blank lines between them."
+            )
+    return listed
 
 
 def shapes_by_name(given: Mapping[str, Sequence[int] | str] | None) -> dict[str, Sequence[int]]:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -114,16 +115,22 @@ def _options_for(part: Graph, sweep: Sweep, options: Options) -> Options:
             return dict.fromkeys(candidates, given)
         return {name: given[name] for name in ends if name in given}
 
-    here, anywhere = (
-        {key for node in graph._nodes for key in (node.name, node.op_type)}
-        for graph in (part, sweep.graph)
-    )
-    elsewhere = anywhere - here
+    def applies(pattern: str) -> bool:
+        # What matches no node at all names a TFLite op, or is a mistake that the part reports.
+        return _matches(pattern, part) or not _matches(pattern, sweep.graph)
+
     return replace(
         options,
         cut=Cut(),
         io_layout=by_name(options.io_layout, (n for n in ends if sweep.values[n].rank == 4)),
         io_dtype=by_name(options.io_dtype, ends),
-        cpu=tuple(name for name in options.cpu if name not in elsewhere),
-        keep_float=tuple(name for name in options.keep_float if name not in elsewhere),
+        cpu=tuple(filter(applies, options.cpu)),
+        keep_float=tuple(filter(applies, options.keep_float)),
+        op_precision={key: value for key, value in options.op_precision.items() if applies(key)},
+        labels=options.labels if set(part._outputs) & set(sweep.outputs) else (),
     )
+
+
+def _matches(pattern: str, graph: Graph) -> bool:
+    keys = (key for node in graph._nodes for key in (node.name, node.op_type, *node.modules))
+    return any(key == pattern or fnmatchcase(key, pattern) for key in keys)
