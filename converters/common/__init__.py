@@ -1,1 +1,1 @@
-"""What the frameworks' converters share."""
+"""What the converters of several frameworks share."""

@@ -14,7 +14,6 @@ from npubridge.converters.onnx import (
     recurrent,
     reductions,
     resize,
-    sampling,
 )
 
 __all__ = [
@@ -31,5 +30,4 @@ __all__ = [
     "recurrent",
     "reductions",
     "resize",
-    "sampling",
 ]

@@ -6,13 +6,13 @@ from functools import reduce
 
 import numpy as np
 
+from npubridge.converters.common import arithmetic
 from npubridge.converters.onnx.operands import onnx_op
 from npubridge.errors import ConversionError
 from npubridge.frontend.graph import Node
 from npubridge.frontend.readers.onnx_tensors import element_type
 from npubridge.ir.builder import Binary, Builder, Unary
 from npubridge.ir.emitter import check_size
-from npubridge.ir.ops.spec import require
 from npubridge.ir.tensor import Array, Tensor
 
 _UNARY: dict[str, Unary] = {
@@ -24,7 +24,7 @@ _BINARY: dict[str, Binary] = {
     "GreaterOrEqual": "greater_equal", "And": "logical_and", "Or": "logical_or",
     "Xor": "not_equal",
 }  # fmt: skip
-# TFLite has nothing like these, but tables such as position codes are built with them.
+# TFLite has nothing like these, but tables such as position encodings are built with them.
 _CONSTANTS_ONLY: dict[str, Callable[..., Array]] = {
     "Acos": np.arccos, "Acosh": np.arccosh, "Asin": np.arcsin, "Asinh": np.arcsinh,
     "Atan": np.arctan, "Atanh": np.arctanh,
@@ -38,14 +38,20 @@ _FLOATS = ("float16", "bfloat16", "float32", "float64")
 _WHOLE = ("bool", "int8", "uint8", "int16", "int32", "int64")
 
 
-@onnx_op("Add", "Sum")
-def add(b: Builder, first: Tensor, *others: Tensor) -> Tensor:
-    return reduce(b.add, others, first)
+onnx_op("Abs")(arithmetic.absolute)
+onnx_op("Add", "Sum")(arithmetic.add)
+onnx_op("Div")(arithmetic.div)
+onnx_op("Mod")(arithmetic.mod)
+onnx_op("Neg")(arithmetic.neg)
+onnx_op("Pow")(arithmetic.power)
+onnx_op("Reciprocal")(arithmetic.reciprocal)
+onnx_op("Sign")(arithmetic.sign)
+onnx_op("Where")(arithmetic.where)
 
 
 @onnx_op("Mean")
 def mean(b: Builder, *terms: Tensor) -> Tensor:
-    return b.div(add(b, *terms), len(terms))
+    return b.div(arithmetic.add(b, *terms), len(terms))
 
 
 @onnx_op("Max")
@@ -68,56 +74,6 @@ def mul(b: Builder, x: Tensor, y: Tensor) -> Tensor:
     return b.mul(x, y)
 
 
-@onnx_op("Div")
-def div(b: Builder, x: Tensor, y: Tensor) -> Tensor:
-    if x.dtype == "float32":
-        return b.div(x, y)
-    # Integer quotients are cut towards zero, and without its remainder x divides exactly.
-    return b.binary("floor_div", b.sub(x, mod(b, x, y, fmod=1)), y)
-
-
-@onnx_op("Mod")
-def mod(b: Builder, x: Tensor, y: Tensor, *, fmod: int = 0) -> Tensor:
-    """The remainder has the sign of y, or with `fmod` that of x."""
-    if y.is_constant and y.dtype != "float32":
-        require(y.value.all(), "an integer is divided by zero")
-    if not fmod:
-        return b.binary("floor_mod", x, y)
-    size = b.binary("floor_mod", absolute(b, x), absolute(b, y))
-    return b.where(b.binary("less", x, 0), neg(b, size), size)
-
-
-@onnx_op("Pow")
-def power(b: Builder, x: Tensor, exponent: Tensor) -> Tensor:
-    if x.dtype == "float32" or exponent.dtype == "float32":
-        return b.cast(b.pow(b.cast(x, "float32"), b.cast(exponent, "float32")), x.dtype)
-    return b.pow(x, b.cast(exponent, x.dtype))
-
-
-@onnx_op("Neg")
-def neg(b: Builder, x: Tensor) -> Tensor:
-    return b.mul(x, -1) if x.dtype == "float32" else b.sub(0, x)
-
-
-@onnx_op("Abs")
-def absolute(b: Builder, x: Tensor) -> Tensor:
-    if x.dtype.startswith("uint"):
-        return x
-    return b.unary("abs", x) if x.dtype == "float32" else b.maximum(x, neg(b, x))
-
-
-@onnx_op("Sign")
-def sign(b: Builder, x: Tensor) -> Tensor:
-    if x.dtype == "float32":
-        return b.unary("sign", x)
-    return b.minimum(x if x.dtype.startswith("uint") else b.maximum(x, -1), 1)
-
-
-@onnx_op("Reciprocal")
-def reciprocal(b: Builder, x: Tensor) -> Tensor:
-    return b.div(1, x)
-
-
 @onnx_op(*_UNARY)
 def unary(b: Builder, x: Tensor, *, node: Node) -> Tensor:
     return b.unary(_UNARY[node.op_type], x)
@@ -130,7 +86,7 @@ def tan(b: Builder, x: Tensor) -> Tensor:
 
 @onnx_op("Cosh")
 def cosh(b: Builder, x: Tensor) -> Tensor:
-    return b.mul(b.add(b.unary("exp", x), b.unary("exp", neg(b, x))), 0.5)
+    return b.mul(b.add(b.unary("exp", x), b.unary("exp", arithmetic.neg(b, x))), 0.5)
 
 
 @onnx_op("Sinh")
@@ -175,12 +131,6 @@ def is_inf(b: Builder, x: Tensor, *, detect_negative: int = 1, detect_positive: 
     low = b.binary("less", x, -largest if detect_negative else -math.inf)
     high = b.binary("greater", x, largest if detect_positive else math.inf)
     return b.binary("logical_or", low, high)
-
-
-@onnx_op("Where")
-def where(b: Builder, condition: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor:
-    require(condition.dtype == "bool", f"the condition is {condition.dtype}, not bool")
-    return b.where(condition, chosen, otherwise)
 
 
 # `saturate` and `round_mode` only concern 8-bit floats, which are refused.

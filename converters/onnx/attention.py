@@ -4,8 +4,9 @@ import math
 
 import numpy as np
 
+from npubridge.converters.common.operands import one_of, positions
 from npubridge.converters.onnx.indexing import gather
-from npubridge.converters.onnx.operands import one_of, onnx_op, positions
+from npubridge.converters.onnx.operands import onnx_op
 from npubridge.ir.builder import Builder
 from npubridge.ir.ops.spec import require
 from npubridge.ir.tensor import Tensor

@@ -1,11 +1,12 @@
 """Ops whose result is known at conversion, since all shapes are."""
 
-import math
 from collections.abc import Callable
 
 import numpy as np
 
-from npubridge.converters.onnx.operands import ints, number, onnx_op, positions
+from npubridge.converters.common.indexing import arange
+from npubridge.converters.common.operands import ints, number, positions
+from npubridge.converters.onnx.operands import onnx_op
 from npubridge.errors import ConversionError
 from npubridge.frontend.readers.onnx_tensors import element_type
 from npubridge.ir.builder import Builder
@@ -14,6 +15,8 @@ from npubridge.ir.ops.spec import require
 from npubridge.ir.tensor import Array, Tensor
 
 Branch = Callable[[], list[Tensor]]
+
+onnx_op("Range")(arange)
 
 
 @onnx_op("Constant")
@@ -46,19 +49,6 @@ def size(b: Builder, x: Tensor) -> Tensor:
 @onnx_op("ConstantOfShape")
 def constant_of_shape(b: Builder, shape: Tensor, *, value: Array | float = 0.0) -> Tensor:
     return b.expand(b.reshape(b.constant(value), ()), ints(shape))
-
-
-@onnx_op("Range")
-def arange(
-    b: Builder, start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1
-) -> Tensor:
-    first, last, step = map(number, (start, limit, delta))
-    require(step and math.isfinite(last - first), f"{first} to {last} by {step} is no range")
-    if start.dtype == "float32":
-        count = math.ceil(np.float32(last - first) / np.float32(step))
-    else:
-        count = -((first - last) // step)
-    return b.add(b.mul(b.cast(positions(b, max(0, count)), start.dtype), step), first)
 
 
 @onnx_op("EyeLike")

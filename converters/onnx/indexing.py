@@ -6,15 +6,19 @@ from functools import reduce
 
 import numpy as np
 
-from npubridge.converters.onnx.operands import number, one_of, onnx_op, positions
+from npubridge.converters.common.indexing import trilu
+from npubridge.converters.common.operands import number, one_of, positions
+from npubridge.converters.onnx.operands import onnx_op
 from npubridge.ir.arranger import MAX_INDICES, Ints, positive_axis
 from npubridge.ir.builder import Builder
 from npubridge.ir.emitter import check_size
 from npubridge.ir.ops.spec import require
 from npubridge.ir.tensor import Array, Tensor
 
-# Of one place by a scatter that combines; each repeat takes ops of its own.
+# Of one place by a scatter that combines; each repeat needs ops of its own.
 _MAX_REPEATS = 256
+
+onnx_op("Trilu")(trilu)
 
 
 @onnx_op("Gather")
@@ -71,15 +75,6 @@ def one_hot(
     places = positions(b, count, along, chosen.rank)
     hits = (b.binary("equal", chosen, p) for p in (places, b.sub(places, count)))
     return b.where(b.binary("logical_or", *hits), b.take(values, 1, 0), b.take(values, 0, 0))
-
-
-@onnx_op("Trilu")
-def trilu(b: Builder, x: Tensor, k: Tensor | int = 0, *, upper: int = 1) -> Tensor:
-    require(x.rank >= 2, f"the input {list(x.shape)} holds no matrix")
-    rows, columns = (positions(b, x.shape[axis - 2], axis, 2) for axis in (0, 1))
-    diagonal = b.add(rows, min(max(number(k), -x.shape[-2]), x.shape[-1]))
-    kept = b.binary("greater_equal" if upper else "less_equal", columns, diagonal)
-    return b.where(kept, x, 0)
 
 
 def _from_start(b: Builder, indices: Tensor, extent: int) -> Tensor:

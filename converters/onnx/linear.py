@@ -1,7 +1,8 @@
 """Convolutions and matrix products."""
 
-from npubridge.converters.einsum import einsum
-from npubridge.converters.onnx.operands import one_of, onnx_op, paired, window_pads
+from npubridge.converters.common.einsum import einsum
+from npubridge.converters.common.operands import one_of
+from npubridge.converters.onnx.operands import onnx_op, paired, window_pads
 from npubridge.ir.arranger import Ints
 from npubridge.ir.builder import Builder
 from npubridge.ir.ops.spatial import spans

@@ -2,8 +2,9 @@
 
 from typing import Literal
 
-from npubridge.converters import shapes
-from npubridge.converters.onnx.operands import IntList, ints, number, one_of, onnx_op, paired
+from npubridge.converters.common import shapes
+from npubridge.converters.common.operands import IntList, ints, number, one_of
+from npubridge.converters.onnx.operands import onnx_op, paired
 from npubridge.errors import ConversionError
 from npubridge.frontend.graph import Node
 from npubridge.ir.arranger import Ints, positive_axis

@@ -2,8 +2,9 @@
 
 import math
 
-from npubridge.converters import geometry, norms, shapes
-from npubridge.converters.onnx.operands import one_of, onnx_op
+from npubridge.converters.common import norms, shapes
+from npubridge.converters.common.operands import one_of
+from npubridge.converters.onnx.operands import onnx_op
 from npubridge.errors import ConversionError
 from npubridge.frontend.graph import Node
 from npubridge.ir.arranger import Ints, positive_axis
@@ -123,24 +124,4 @@ def lp_normalization(b: Builder, x: Tensor, *, axis: int = -1, p: int = 2) -> Te
     return b.mul(x, b.mul(root, root))
 
 
-@onnx_op("LRN")
-def local_response_normalization(
-    b: Builder,
-    x: Tensor,
-    *,
-    size: int,
-    alpha: float = 1e-4,
-    beta: float = 0.75,
-    bias: float = 1.0,
-) -> Tensor:
-    # A pool over the last axis of [N, 1, positions, C] slides along the channels.
-    squares = b.reshape(b.move_axis(b.mul(x, x), 1, -1), (x.shape[0], 1, -1, x.shape[1]))
-    pads = [(0, 0), ((size - 1) // 2, size // 2)]
-    means = geometry.pool(b, "average", squares, (1, size), pads=pads, count_pads=True)
-    means = b.move_axis(b.reshape(means, (x.shape[0], *x.shape[2:], x.shape[1])), -1, 1)
-    base = b.add(b.mul(means, alpha), bias)
-    if beta == 0.75:
-        # The usual exponent needs no power: base ** -0.75 = root * root * rsqrt(root).
-        root = b.unary("rsqrt", base)
-        return b.mul(x, b.mul(b.mul(root, root), b.unary("rsqrt", root)))
-    return b.mul(x, b.pow(base, -beta))
+onnx_op("LRN")(norms.local_response_normalization)

@@ -2,9 +2,9 @@
 
 import math
 
-from npubridge.converters import geometry
-from npubridge.converters.onnx.codes import through_float
+from npubridge.converters.common import geometry
 from npubridge.converters.onnx.operands import onnx_op, window_pads
+from npubridge.converters.onnx.quantized_values import through_float
 from npubridge.errors import ConversionError
 from npubridge.ir.arranger import Ints
 from npubridge.ir.builder import Builder

@@ -1,22 +1,19 @@
-"""Quantized ops: each is its float op between tensors that are pinned to the model's scales."""
+"""Quantized ops: each is its float op between tensors that keep the source's scales."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from npubridge.converters.onnx import activations, codes, linear, pooling
-from npubridge.converters.onnx.operands import onnx_op
+from npubridge.converters.onnx import activations, linear, pooling, quantized_values
+from npubridge.converters.onnx.operands import onnx_op, onnxruntime_op
 from npubridge.errors import ConversionError
 from npubridge.frontend.graph import Node
 from npubridge.frontend.readers.onnx_tensors import element_type
-from npubridge.frontend.registry import register_converter
 from npubridge.ir.arranger import positive_axis
 from npubridge.ir.builder import Builder
 from npubridge.ir.ops.spec import require
 from npubridge.ir.tensor import QUANTIZED, Array, Tensor
 
-onnxruntime_op = partial(register_converter, framework="onnx", domain="com.microsoft")
 Zero = Tensor | None
 
 
@@ -42,7 +39,7 @@ def quantize(
             f"it quantizes to {kind}, which TFLite lacks. Quantize to one of {list(QUANTIZED)}."
         )
     scales, zeros = _parameters(x, scale, zero, axis, block_size)
-    return codes.encode(b, b.cast(x, "float32"), scales, zeros, dtype)
+    return quantized_values.encode(b, b.cast(x, "float32"), scales, zeros, dtype)
 
 
 @onnx_op("DequantizeLinear")
@@ -57,7 +54,7 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Tensor:
-    real = codes.decode(b, x, *_parameters(x, scale, zero, axis, block_size))
+    real = quantized_values.decode(b, x, *_parameters(x, scale, zero, axis, block_size))
     # TFLite has no scales by block, so such weights count as plain floats.
     return b.constant(real.value) if block_size and real.is_constant else real
 

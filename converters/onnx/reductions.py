@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 
-from npubridge.converters.onnx.arithmetic import absolute, div, neg
-from npubridge.converters.onnx.operands import IntList, ints, number, onnx_op
+from npubridge.converters.common import reductions
+from npubridge.converters.common.arithmetic import absolute, div
+from npubridge.converters.common.operands import IntList, ints
+from npubridge.converters.onnx.operands import onnx_op
 from npubridge.frontend.graph import Node
-from npubridge.ir.arranger import Ints, positive_axis
+from npubridge.ir.arranger import Ints
 from npubridge.ir.builder import Builder, Reduction
 from npubridge.ir.tensor import Tensor
 
@@ -79,38 +81,14 @@ def arg_extreme(
 ) -> Tensor:
     largest = node.op_type == "ArgMax"
     if select_last_index:
-        from_end = b.arg_extreme(_reversed(b, x, axis), axis, largest=largest, dtype="int32")
+        from_end = b.arg_extreme(
+            reductions.flipped(b, x, axis), axis, largest=largest, dtype="int32"
+        )
         index = b.cast(b.sub(x.shape[axis] - 1, from_end), "int64")
     else:
         index = b.arg_extreme(x, axis, largest=largest)
     return index if keepdims else b.squeeze(index, [axis])
 
 
-# Without `sorted` any order will do.
-@onnx_op("TopK")
-def top_k(
-    b: Builder, x: Tensor, k: Tensor | int, *, axis: int = -1, largest: int = 1, sorted: int = 1
-) -> list[Tensor]:
-    def ranked(t: Tensor) -> Tensor:
-        """Turns the order round, and back. For integers, -1 - t never overflows."""
-        if largest:
-            return t
-        return neg(b, t) if t.dtype == "float32" else b.sub(neg(b, b.constant(1, t.dtype)), t)
-
-    values, indices = b.top_k(ranked(x), number(k), axis)
-    return [ranked(values), b.cast(indices, "int64")]
-
-
-@onnx_op("CumSum")
-def cumsum(b: Builder, x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
-    along = positive_axis(number(axis), x.rank)
-    x = _reversed(b, x, along) if reverse else x
-    if exclusive:
-        later = b.pad(x, [(int(index == along), 0) for index in range(x.rank)])
-        x = b.slice(later, {along: slice(-1)})
-    sums = b.cumsum(x, along)
-    return _reversed(b, sums, along) if reverse else sums
-
-
-def _reversed(b: Builder, x: Tensor, axis: int) -> Tensor:
-    return b.slice(x, {axis: slice(None, None, -1)})
+onnx_op("TopK")(reductions.top_k)
+onnx_op("CumSum")(reductions.cumsum)

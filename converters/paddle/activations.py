@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable
 
-from npubridge.converters.onnx import activations as onnx_activations
-from npubridge.converters.onnx.operands import number, one_of
+from npubridge.converters.common import activations
+from npubridge.converters.common.operands import number, one_of
 from npubridge.converters.paddle.operands import Number, channel_axis, paddle_op
 from npubridge.frontend.graph import Node
 from npubridge.ir.builder import Builder
@@ -13,6 +13,9 @@ from npubridge.ir.tensor import Tensor
 
 # From here on, softplus(x) is x to within the rounding of float32.
 _SOFTPLUS_IS_LINEAR = 14.0
+
+paddle_op("sigmoid")(activations.sigmoid)
+paddle_op("tanh")(activations.tanh)
 
 
 @paddle_op("relu")
@@ -56,16 +59,6 @@ def prelu(
     return b.prelu(x, b.reshape(alpha, () if mode == "all" else (-1, *[1] * trailing)))
 
 
-@paddle_op("sigmoid")
-def sigmoid(b: Builder, x: Tensor) -> Tensor:
-    return b.unary("sigmoid", x)
-
-
-@paddle_op("tanh")
-def tanh(b: Builder, x: Tensor) -> Tensor:
-    return b.unary("tanh", x)
-
-
 @paddle_op("hardsigmoid")
 def hardsigmoid(b: Builder, x: Tensor, *, slope: float = 0.2, offset: float = 0.5) -> Tensor:
     return b.hard_sigmoid(x, slope, offset)
@@ -82,7 +75,7 @@ def hardswish(
 
 @paddle_op("swish", "silu")
 def swish(b: Builder, x: Tensor, *, beta: float = 1.0) -> Tensor:
-    return onnx_activations.swish(b, x, alpha=beta)
+    return activations.swish(b, x, alpha=beta)
 
 
 @paddle_op("gelu")
@@ -92,18 +85,18 @@ def gelu(b: Builder, x: Tensor, *, approximate: bool = False) -> Tensor:
 
 @paddle_op("elu")
 def elu(b: Builder, x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return onnx_activations.elu(b, x, alpha=alpha)
+    return activations.elu(b, x, alpha=alpha)
 
 
 @paddle_op("selu")
 def selu(b: Builder, x: Tensor, *, scale: float, alpha: float) -> Tensor:
-    return onnx_activations.selu(b, x, alpha=alpha, gamma=scale)
+    return activations.selu(b, x, alpha=alpha, gamma=scale)
 
 
 @paddle_op("softplus")
 def softplus(b: Builder, x: Tensor, *, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     scaled = b.mul(x, beta)
-    smooth = b.div(onnx_activations.softplus(b, scaled), beta)
+    smooth = b.div(activations.softplus(b, scaled), beta)
     if threshold >= _SOFTPLUS_IS_LINEAR:
         return smooth
     return b.where(b.binary("greater", scaled, threshold), x, smooth)
@@ -112,7 +105,7 @@ def softplus(b: Builder, x: Tensor, *, beta: float = 1.0, threshold: float = 20.
 @paddle_op("mish")
 def mish(b: Builder, x: Tensor, *, lambda_: float = 20.0) -> Tensor:
     require(lambda_ >= _SOFTPLUS_IS_LINEAR, f"its threshold is {lambda_}, not the usual 20")
-    return onnx_activations.mish(b, x)
+    return activations.mish(b, x)
 
 
 @paddle_op("softmax", "log_softmax")
@@ -123,8 +116,8 @@ def softmax(b: Builder, x: Tensor, *, axis: int = -1, node: Node) -> Tensor:
 _FUSED: dict[str, Callable[[Builder, Tensor], Tensor]] = {
     "": lambda b, x: x,
     "relu": relu,
-    "sigmoid": sigmoid,
-    "tanh": tanh,
+    "sigmoid": activations.sigmoid,
+    "tanh": activations.tanh,
 }
 
 

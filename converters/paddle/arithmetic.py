@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from npubridge.converters.onnx import arithmetic as onnx_arithmetic
-from npubridge.converters.onnx.operands import one_of
+from npubridge.converters.common import arithmetic
+from npubridge.converters.common.operands import one_of
 from npubridge.converters.paddle.activations import fused_activation
 from npubridge.converters.paddle.operands import Number, paddle_op
 from npubridge.frontend.graph import Node
@@ -30,11 +30,11 @@ _PAIRWISE: dict[str, Pairwise] = {
     "add": Builder.add,
     "subtract": Builder.sub,
     "multiply": Builder.mul,
-    "divide": onnx_arithmetic.div,
+    "divide": arithmetic.div,
     "maximum": Builder.maximum,
     "minimum": Builder.minimum,
-    "elementwise_pow": onnx_arithmetic.power,
-    "remainder": onnx_arithmetic.mod,
+    "elementwise_pow": arithmetic.power,
+    "remainder": arithmetic.mod,
     "floor_divide": _binary("floor_div"),
     "equal": _binary("equal"),
     "not_equal": _binary("not_equal"),
@@ -49,9 +49,9 @@ _LOGICAL: dict[str, Binary] = {
     "logical_xor": "not_equal",
 }
 _SINGLE: dict[str, Callable[[Builder, Tensor], Tensor]] = {
-    "abs": onnx_arithmetic.absolute,
-    "sign": onnx_arithmetic.sign,
-    "reciprocal": onnx_arithmetic.reciprocal,
+    "abs": arithmetic.absolute,
+    "sign": arithmetic.sign,
+    "reciprocal": arithmetic.reciprocal,
     "square": lambda b, x: b.mul(x, x),
     "logical_not": lambda b, x: b.unary("logical_not", b.cast(x, "bool")),
     "ceil": _unary("ceil"),
@@ -93,7 +93,7 @@ def single(b: Builder, x: Tensor, *, node: Node) -> Tensor:
 
 @paddle_op("add_n")
 def add_n(b: Builder, terms: list[Tensor]) -> Tensor:
-    return onnx_arithmetic.add(b, *terms)
+    return arithmetic.add(b, *terms)
 
 
 @paddle_op("scale")
@@ -109,9 +109,7 @@ def power(b: Builder, x: Tensor, y: Number = 1.0) -> Tensor:
     return b.pow(x, _like(b, y, x))
 
 
-@paddle_op("where")
-def where(b: Builder, condition: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor:
-    return onnx_arithmetic.where(b, condition, chosen, otherwise)
+paddle_op("where")(arithmetic.where)
 
 
 @paddle_op("cast")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from npubridge.converters.onnx import constants as onnx_constants
+from npubridge.converters.common import indexing
 from npubridge.converters.paddle.arithmetic import cast
 from npubridge.converters.paddle.operands import IntList, Number, ints, paddle_op
 from npubridge.frontend.graph import Node
@@ -24,7 +24,7 @@ def size(b: Builder, x: Tensor) -> Tensor:
 def full(
     b: Builder, value: Number | str = 0.0, shape: IntList = (), *, dtype: str = "float32"
 ) -> Tensor:
-    """Legacy files spell the value as text, to keep all digits of a wide integer."""
+    """Legacy files store the value as text, to keep all digits of a wide integer."""
     if isinstance(value, str):
         value = int(value) if value.lstrip("-").isdigit() else float(value)
     # A float32 on the way would lose digits too.
@@ -80,6 +80,6 @@ def assign_value(
 def arange(
     b: Builder, start: Tensor, end: Tensor, step: Tensor, *, dtype: str | None = None
 ) -> Tensor:
-    return onnx_constants.arange(
+    return indexing.arange(
         b, *(cast(b, bound, dtype=dtype or start.dtype) for bound in (start, end, step))
     )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from npubridge import limits
-from npubridge.converters.onnx.indexing import trilu
+from npubridge.converters.common.indexing import trilu
 from npubridge.converters.paddle.operands import IntList, integer, ints, paddle_op
 from npubridge.frontend.graph import Node
 from npubridge.ir.arranger import Ints, positive_axis

@@ -1,6 +1,6 @@
 """Convolutions and matrix products."""
 
-from npubridge.converters import einsum, norms, shapes
+from npubridge.converters.common import einsum, norms, shapes
 from npubridge.converters.paddle.activations import fused_activation
 from npubridge.converters.paddle.operands import (
     IntList,

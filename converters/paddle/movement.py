@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from npubridge.converters import shapes
-from npubridge.converters.onnx.operands import number, one_of
+from npubridge.converters.common import shapes
+from npubridge.converters.common.operands import number, one_of
 from npubridge.converters.paddle.operands import (
     IntList,
     Number,

@@ -2,9 +2,8 @@
 
 import math
 
-from npubridge.converters import norms
-from npubridge.converters.onnx.normalization import local_response_normalization
-from npubridge.converters.onnx.operands import one_of
+from npubridge.converters.common import norms
+from npubridge.converters.common.operands import one_of
 from npubridge.converters.paddle.operands import (
     channel_axis,
     channels_first,
@@ -104,7 +103,9 @@ def lrn(
         b,
         x,
         data_format,
-        lambda x: local_response_normalization(b, x, size=n, alpha=alpha * n, beta=beta, bias=k),
+        lambda x: norms.local_response_normalization(
+            b, x, size=n, alpha=alpha * n, beta=beta, bias=k
+        ),
     )
 
 

@@ -1,11 +1,10 @@
-"""Registering Paddle converters, and reading operands that its formats spell in several ways."""
+"""Registering Paddle converters, and reading operands that its formats store in several ways."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from npubridge.converters import geometry
-from npubridge.converters.onnx import operands as onnx_operands
-from npubridge.converters.onnx.operands import one_of
+from npubridge.converters.common import geometry, operands
+from npubridge.converters.common.operands import one_of
 from npubridge.errors import ConversionError
 from npubridge.frontend.registry import register_converter
 from npubridge.ir.arranger import Ints
@@ -27,7 +26,7 @@ def ints(operand: IntList | None) -> list[int]:
     return [
         value
         for part in parts
-        for value in onnx_operands.ints(part if isinstance(part, Tensor) else [part])
+        for value in operands.ints(part if isinstance(part, Tensor) else [part])
     ]
 
 

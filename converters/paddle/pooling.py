@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from npubridge.converters import geometry
-from npubridge.converters.onnx.operands import one_of
+from npubridge.converters.common import geometry
+from npubridge.converters.common.operands import one_of
 from npubridge.converters.paddle.operands import (
     IntList,
     channels_first,

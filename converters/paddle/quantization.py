@@ -1,4 +1,4 @@
-"""PaddleSlim's ops. What they call a scale is a threshold: the real value of the largest code."""
+"""PaddleSlim's ops. What they call a scale is a threshold: the largest real value."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ from npubridge.ir.builder import Builder
 from npubridge.ir.ops.spec import require
 from npubridge.ir.tensor import Array, Tensor
 
-_TIES_TO_EVEN = 0  # the other `round_type` rounds away from zero, and leaves out the lowest code
+_TIES_TO_EVEN = 0  # the other `round_type` rounds away from zero, and leaves out the lowest value
 _SMALLEST_STEP = 1e-30
 
 
@@ -25,7 +25,7 @@ class _Grid:
 
     @staticmethod
     def of(x: Tensor, threshold: Array, bits: int, axis: int = 0) -> "_Grid":
-        require(2 <= bits <= 16, f"codes of {bits} bits fit no type of TFLite's")
+        require(2 <= bits <= 16, f"integers of {bits} bits fit no type of TFLite's")
         sound = (np.isfinite(threshold) & (threshold >= 0)).all()
         require(sound, "a threshold is negative or not finite")
         shape = [1] * x.rank
@@ -50,7 +50,7 @@ class _Grid:
         """A threshold of 0 makes everything 0, which any positive scale can express."""
         return np.where(self.step > 0, self.step, self.step.max() or np.float32(1))
 
-    def codes(self, b: Builder, x: Tensor, round_type: int) -> Tensor:
+    def quantized(self, b: Builder, x: Tensor, round_type: int) -> Tensor:
         if not x.is_constant:
             return b.div(self.rounded(b, x, round_type), self.scale)
         exact = np.where(self.step > 0, x.value / self.scale, 0)
@@ -59,20 +59,22 @@ class _Grid:
         nearest = np.sign(exact) * np.floor(np.abs(exact) + 0.5)
         return b.constant(np.clip(nearest, -self.largest, self.largest))
 
-    def real(self, b: Builder, codes: Tensor) -> Tensor:
-        real = b.mul(b.cast(codes, "float32"), self.step)
-        if not codes.is_constant:
+    def real(self, b: Builder, quantized: Tensor) -> Tensor:
+        real = b.mul(b.cast(quantized, "float32"), self.step)
+        if not quantized.is_constant:
             return real
-        require(np.isfinite(codes.value).all(), "its weights hold NaN or infinity")
-        whole = np.clip(np.rint(codes.value.astype(np.float32)), -self.largest - 1, self.largest)
-        return b.pin(real, self.scale, 0, self.dtype) if (whole == codes.value).all() else real
+        require(np.isfinite(quantized.value).all(), "its weights hold NaN or infinity")
+        whole = np.clip(
+            np.rint(quantized.value.astype(np.float32)), -self.largest - 1, self.largest
+        )
+        return b.pin(real, self.scale, 0, self.dtype) if (whole == quantized.value).all() else real
 
     def rounded(self, b: Builder, x: Tensor, round_type: int) -> Tensor:
         if x.is_constant:
-            return self.real(b, self.codes(b, x, round_type))
+            return self.real(b, self.quantized(b, x, round_type))
         if not self.step.any():
             return b.expand(b.constant(0.0), x.shape)
-        # Where the codes fill their type, only its lowest one is too many: not worth an op.
+        # Where the values fill their type, only its lowest one is too many: not worth an op.
         if self.bits not in (8, 16):
             lowest = -self.largest - (round_type == _TIES_TO_EVEN)
             x = b.clip(x, lowest * self.step.max(), self.largest * self.step.max())
@@ -82,7 +84,7 @@ class _Grid:
 def _check_symmetric(
     zero_point: Tensor | None, bits: int, qmin: int | None, qmax: int | None
 ) -> None:
-    require(2 <= bits <= 16, f"codes of {bits} bits fit no type of TFLite's")
+    require(2 <= bits <= 16, f"integers of {bits} bits fit no type of TFLite's")
     half = 2 ** (bits - 1)
     if (
         (zero_point is not None and zero_point.value.any())
@@ -90,7 +92,7 @@ def _check_symmetric(
         or qmin not in (None, -half, 1 - half)
     ):
         raise ConversionError(
-            f"its codes are not the symmetric integers of {bits} bits. "
+            f"its quantized values are not the symmetric integers of {bits} bits. "
             "Quantize the model symmetrically, or convert the float model."
         )
 
@@ -115,7 +117,7 @@ def with_stored_threshold(
     require_inference(is_test)
     _check_symmetric(None, bit_length, qmin, qmax)
     grid = _Grid.of(x, threshold.value, bit_length)
-    return (grid.rounded if "dequantize" in node.op_type else grid.codes)(b, x, round_type)
+    return (grid.rounded if "dequantize" in node.op_type else grid.quantized)(b, x, round_type)
 
 
 @paddle_op(
@@ -144,7 +146,7 @@ def with_own_threshold(
     largest = np.abs(x.value).max(tuple(set(range(x.rank)) - {kept}))
     threshold = np.ravel(largest if out_scale is None else out_scale.value)
     grid = _Grid.of(x, threshold, bit_length, quant_axis)
-    result = (grid.rounded if "dequantize" in node.op_type else grid.codes)(b, x, round_type)
+    result = (grid.rounded if "dequantize" in node.op_type else grid.quantized)(b, x, round_type)
     return [result, b.constant(threshold)]
 
 
@@ -171,19 +173,19 @@ def linear(
     if node.op_type == "dequantize_linear":
         return grid.real(b, x)
     require_inference(is_test)
-    return grid.codes(b, x, round_type)
+    return grid.quantized(b, x, round_type)
 
 
 @paddle_op("fake_dequantize_max_abs")
-def dequantize(b: Builder, codes: Tensor, threshold: Tensor, *, max_range: float) -> Tensor:
+def dequantize(b: Builder, quantized: Tensor, threshold: Tensor, *, max_range: float) -> Tensor:
     require(max_range > 0, f"its max_range is {max_range}")
-    return _Grid.of(codes, threshold.value * (127 / max_range), 8).real(b, codes)
+    return _Grid.of(quantized, threshold.value * (127 / max_range), 8).real(b, quantized)
 
 
 @paddle_op("fake_channel_wise_dequantize_max_abs")
 def dequantize_channels(
     b: Builder,
-    codes: Tensor,
+    quantized: Tensor,
     thresholds: list[Tensor],
     *,
     quant_bits: tuple[int, ...] = (8,),
@@ -193,7 +195,7 @@ def dequantize_channels(
     """With one threshold, of weights; with the input's as a second, of a product's result."""
     require(len(thresholds) in (1, 2), f"it has {len(thresholds)} sets of thresholds")
     axis = quant_axis if len(thresholds) == 1 else x_num_col_dims
-    real = _Grid.of(codes, thresholds[0].value, quant_bits[0], axis).real(b, codes)
+    real = _Grid.of(quantized, thresholds[0].value, quant_bits[0], axis).real(b, quantized)
     if len(thresholds) == 1:
         return real
-    return b.mul(real, _Grid.of(codes, thresholds[1].value, quant_bits[1]).step)
+    return b.mul(real, _Grid.of(quantized, thresholds[1].value, quant_bits[1]).step)

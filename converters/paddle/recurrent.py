@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 
-from npubridge.converters.onnx import recurrent as onnx_recurrent
-from npubridge.converters.onnx.operands import one_of
+from npubridge.converters.common import recurrent
+from npubridge.converters.common.operands import one_of
 from npubridge.converters.paddle.movement import stack
 from npubridge.converters.paddle.operands import paddle_op, require_inference
 from npubridge.ir.builder import Builder
@@ -13,10 +13,10 @@ from npubridge.ir.tensor import Tensor
 
 # The ONNX layer of each mode, and where Paddle keeps the gates that it expects.
 _MODES: dict[str, tuple[Callable[..., list[Tensor]], tuple[int, ...]]] = {
-    "LSTM": (onnx_recurrent.lstm, (0, 3, 1, 2)),
-    "GRU": (partial(onnx_recurrent.gru, linear_before_reset=1), (1, 0, 2)),
-    "RNN_TANH": (onnx_recurrent.rnn, (0,)),
-    "RNN_RELU": (partial(onnx_recurrent.rnn, activations=["Relu", "Relu"]), (0,)),
+    "LSTM": (recurrent.lstm, (0, 3, 1, 2)),
+    "GRU": (partial(recurrent.gru, linear_before_reset=1), (1, 0, 2)),
+    "RNN_TANH": (recurrent.rnn, (0,)),
+    "RNN_RELU": (partial(recurrent.rnn, activations=["Relu", "Relu"]), (0,)),
 }
 
 

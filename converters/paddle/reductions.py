@@ -1,6 +1,6 @@
 """Ops that combine or rank the elements along axes."""
 
-from npubridge.converters.onnx import reductions as onnx_reductions
+from npubridge.converters.common import reductions
 from npubridge.converters.paddle.arithmetic import cast
 from npubridge.converters.paddle.operands import IntList, integer, ints, paddle_op
 from npubridge.frontend.graph import Node
@@ -73,7 +73,7 @@ def top_k(
     largest: bool = True,
     sorted: bool = True,
 ) -> list[Tensor]:
-    return onnx_reductions.top_k(b, x, integer(k), axis=axis, largest=largest)
+    return reductions.top_k(b, x, integer(k), axis=axis, largest=largest)
 
 
 @paddle_op("cumsum")
@@ -87,4 +87,4 @@ def cumsum(
     reverse: bool = False,
 ) -> Tensor:
     x, along = (b.reshape(x, [-1]), 0) if flatten else (x, integer(axis))
-    return onnx_reductions.cumsum(b, x, b.constant(along), exclusive=exclusive, reverse=reverse)
+    return reductions.cumsum(b, x, b.constant(along), exclusive=exclusive, reverse=reverse)

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from npubridge.converters import resizing
-from npubridge.converters.onnx.operands import one_of
-from npubridge.converters.onnx.sampling import grid_sample
+from npubridge.converters.common import resizing
+from npubridge.converters.common.operands import one_of
+from npubridge.converters.common.sampling import grid_sample
 from npubridge.converters.paddle.operands import IntList, channels_first, ints, paddle_op
 from npubridge.frontend.graph import Node
 from npubridge.ir.builder import Builder

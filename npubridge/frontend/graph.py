@@ -106,7 +106,7 @@ class Graph:
         operands = (inputs,) if isinstance(inputs, str) else tuple(inputs)
         if not results or not all(isinstance(each, str) for each in (*operands, *results)):
             raise ConversionError(
-                f"node {name or op_type!r} needs an output, and takes tensors by name. "
+                f"node {name or op_type!r} needs an output, and refers to tensors by name. "
                 "Add an array with `constant` first."
             )
         self._add(Node(op_type, operands, results, attributes, name, domain, self.opset))

@@ -28,6 +28,10 @@ class Converter:
     def origin(self) -> str:
         return f"{self.function.__module__}.{getattr(self.function, '__name__', 'a callable')}"
 
+    @property
+    def is_built_in(self) -> bool:
+        return self.origin.startswith("npubridge.converters.")
+
 
 _CONVERTERS: dict[str, list[Converter]] = {}
 
@@ -43,7 +47,8 @@ def register_converter(
 
     It is called with a Builder, the node's inputs by position (None where one is omitted) and its
     attributes by keyword, and returns the output tensor or tensors. A node with an attribute that
-    the function does not name is refused. A converter for one target wins on that target.
+    the function does not name is refused. A converter for one target wins on that target, and a
+    user's converter wins over a built-in one. Replacing another user's needs `override`.
     """
     if not op_types or not all(isinstance(op_type, str) for op_type in op_types):
         raise ConversionError('name the op to convert, as in @register_converter("MyOp").')
@@ -52,14 +57,15 @@ def register_converter(
         where = framework, domain, target and target.lower()
         added = [Converter(op_type, function, *where) for op_type in op_types]
         for new in added:
-            rivals = [old for old in _CONVERTERS.get(new.op_type, ()) if _overlap(old, new)]
+            rivals = [old for old in _CONVERTERS.get(new.op_type, ()) if _clash(old, new)]
             if rivals and not override:
                 raise ConversionError(
                     f"{new.op_type} already has the converter {rivals[0].origin}. "
                     "Pass override=True to replace it."
                 )
         for new in added:
-            _CONVERTERS.setdefault(new.op_type, []).insert(0, new)
+            known = [new, *_CONVERTERS.get(new.op_type, ())]
+            _CONVERTERS[new.op_type] = sorted(known, key=lambda each: each.is_built_in)
         return function
 
     return register
@@ -88,6 +94,10 @@ def converters() -> list[Converter]:
     return [newest[key] for key in sorted(newest)]
 
 
-def _overlap(a: Converter, b: Converter) -> bool:
-    pairs = (a.framework, b.framework), (a.domain, b.domain)
-    return a.target == b.target and all(x == y or None in (x, y) for x, y in pairs)
+def _clash(a: Converter, b: Converter) -> bool:
+    """Whether two converters of equal standing could both be meant for one node."""
+    # Paddle has no domains, so a converter for it never meets one for a named domain.
+    domains = ("" if c.framework == "paddle" and c.domain is None else c.domain for c in (a, b))
+    pairs = (a.framework, b.framework), tuple(domains)
+    overlap = all(x == y or None in (x, y) for x, y in pairs)
+    return overlap and (a.target, a.is_built_in) == (b.target, b.is_built_in)

@@ -200,11 +200,11 @@ def _operands(node: Node) -> list[Reference]:
 def _check_call(converter: Converter, node: Node) -> None:
     parameters = converter.signature.parameters
     keywords = dict.fromkeys([*node.attributes, *node.named_inputs])
-    takes_any = any(p.kind is inspect.Parameter.VAR_KEYWORD for p in parameters.values())
-    if not takes_any and (unknown := [key for key in keywords if key not in parameters]):
+    accepts_any = any(p.kind is inspect.Parameter.VAR_KEYWORD for p in parameters.values())
+    if not accepts_any and (unknown := [key for key in keywords if key not in parameters]):
         raise ConversionError(
             f"its converter does not handle the attribute {', '.join(map(repr, unknown))}. "
-            "Export without it, or register a converter that does, with override=True."
+            "Export without it, or register a converter that does."
         )
     if "node" in parameters:
         keywords["node"] = None

@@ -1,6 +1,6 @@
 """Fusions: named rules that make a graph smaller and keep its results."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from npubridge.errors import ConversionError
@@ -48,23 +48,29 @@ _OTHERS = (
 _REGISTERED: dict[str, Rule] = {}
 
 
+def in_force(built_in: Iterable[Rule]) -> list[Rule]:
+    """The built-in rules that no user's rule has replaced."""
+    return [each for each in built_in if each.name not in _REGISTERED]
+
+
 def patterns() -> list[Rule]:
-    return [*_REGISTERED.values(), *PATTERNS]
+    return [*_REGISTERED.values(), *in_force(PATTERNS)]
 
 
 def fusions() -> list[Rule]:
-    return [*patterns(), *FOLDS, *_OTHERS]
+    return [*patterns(), *in_force((*FOLDS, *_OTHERS))]
 
 
 def register_fusion(*ops: str, name: str | None = None) -> Callable[[Function], Function]:
     """Add a rule for IR ops of these kinds; it runs before the built-in ones.
 
     It is called with a Builder and the op, and returns a tensor of equal value or None.
+    It replaces a built-in fusion of the same name.
     """
 
     def register(function: Function) -> Function:
         new = rule(*ops, name=name)(function)
-        if any(old.name == new.name for old in (*fusions(), *WINDOWS)):
+        if new.name in _REGISTERED:
             raise ConversionError(f"there is a fusion named {new.name!r} already. Pick a new name.")
         _REGISTERED[new.name] = new
         return function

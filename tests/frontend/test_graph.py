@@ -95,7 +95,7 @@ def test_tensors_without_a_scale_are_calibrated_and_never_guessed():
         (lambda g: g.input("other", [3], "real"), "'other'.*numpy type"),
         (lambda g: g.input("other", [3], "complex64"), "'other'.*complex64"),
         (lambda g: g.constant("ragged", [[1], [2, 3]]), "'ragged' is no array"),
-        (lambda g: g.node("Add", ["x", STEPS], "z"), "takes tensors by name"),
+        (lambda g: g.node("Add", ["x", STEPS], "z"), "refers to tensors by name"),
         (lambda g: g.node("Neg", ["x"], []), "needs an output"),
         (lambda g: g.output("ghost"), "'ghost', which nothing"),
     ],

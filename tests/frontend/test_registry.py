@@ -18,6 +18,7 @@ from npubridge import (
     plugins,
     register_converter,
 )
+from npubridge.converters.common import arithmetic
 from npubridge.frontend import registry
 from tests.support import Net, op_counts, operators, oracle, random_feeds, snr
 
@@ -58,7 +59,7 @@ def test_a_new_op_runs_in_int8_between_convolutions_with_no_transpose(target):
         values, gates = b.split(x, [x.shape[1] // 2] * 2, axis=1)
         return b.mul(values, b.unary("sigmoid", b.mul(gates, sharpness)))
 
-    def spelled_out(net, x):
+    def decomposed(net, x):
         values, gates = net.Split(x, axis=1, outputs=2)
         return net.Mul(values, net.Sigmoid(net.Mul(gates, 2)))
 
@@ -69,7 +70,7 @@ def test_a_new_op_runs_in_int8_between_convolutions_with_no_transpose(target):
     assert not op_counts(result)["TRANSPOSE"]
     assert not result.report.cpu_ops
     assert {len(output.quantization.scale) for *_, (output,) in operators(result)} == {1}
-    wanted = [[*each.values()] for each in oracle(between_convolutions(spelled_out), feeds)]
+    wanted = [[*each.values()] for each in oracle(between_convolutions(decomposed), feeds)]
     assert snr(wanted, [[*result.run(feed).values()] for feed in feeds]) > 25
 
 
@@ -97,15 +98,31 @@ def test_a_converter_for_a_target_wins_there_and_on_derived_targets():
     assert factor("Neg", get_target(parent).derive("other")) == 3
 
 
-def test_a_second_registration_must_ask_to_override():
-    with pytest.raises(ConversionError, match=r"Neg already has.*arithmetic\.neg.*override=True"):
-        scaling(2, "Neg")
-    assert factor("Neg") == -1
-    scaling(2, "Neg", override=True)
+def test_a_users_converter_wins_over_a_built_in_one_but_clashes_with_another_users():
+    scaling(2, "Neg")
     assert factor("Neg") == 2
+    with pytest.raises(ConversionError, match=r"Neg already has.*test_registry.*override=True"):
+        scaling(3, "Neg")
+    assert factor("Neg") == 2
+    scaling(3, "Neg", override=True)
+    assert factor("Neg") == 3
+
+
+def test_a_users_converter_survives_an_op_that_is_built_in_later():
+    scaling(2)
+    register_converter("Scale", framework="onnx", domain="")(arithmetic.neg)
+    assert factor() == 2
+
+
+def test_a_domain_of_its_own_never_clashes_with_another_frameworks_op():
+    scaling(2, "relu", domain="acme")
+    assert (factor("relu", domain="acme"), factor("relu", framework="paddle")) == (2, 1)
+    scaling(3, "relu", framework="paddle")
+    assert (factor("relu", domain="acme"), factor("relu", framework="paddle")) == (2, 3)
 
 
 def test_a_refused_registration_adds_none_of_its_ops():
+    scaling(2, "Neg")
     with pytest.raises(ConversionError, match="already has"):
         register_converter("Scale", "Neg")(lambda b, x: x)
     with pytest.raises(ConversionError, match="no converter"):

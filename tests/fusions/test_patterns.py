@@ -145,7 +145,17 @@ def test_faulty_fusion_is_named(function, message):
         exact(log_of_exp())
 
 
-def test_taken_name_and_unknown_op_are_refused():
+def test_a_users_fusion_replaces_the_built_in_one_of_its_name():
+    net = Net()
+    x = net.input(2, 3)
+    model = net.model(net.Mul(x, net.Sigmoid(x)))
+    assert fired(exact(model))["swish"] == 1
+    register_fusion("mul", name="swish")(lambda b, op: None)
+    assert not fired(exact(model))["swish"]
+
+
+def test_a_name_of_another_users_fusion_and_an_unknown_op_are_refused():
+    register_fusion("mul", name="swish")(lambda b, op: None)
     with pytest.raises(ConversionError, match="already"):
         register_fusion("mul", name="swish")(lambda b, op: None)
     with pytest.raises(ConversionError, match=r"unknown ops \['Conv'\].*'conv'"):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from npubridge.converters import geometry
+from npubridge.converters.common import geometry
 from npubridge.ir.builder import Builder
 from tests.converters.onnx.cases import (
     IMAGES,

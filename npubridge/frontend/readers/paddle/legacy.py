@@ -11,7 +11,7 @@ from npubridge.errors import ConversionError
 from npubridge.frontend.graph import Node, Reference
 from npubridge.frontend.readers.paddle.files import Files, read_file
 from npubridge.frontend.readers.paddle.hints import without_hints
-from npubridge.frontend.readers.paddle.legacy_ops import SPELLINGS, TRAINING_SLOTS, Spelling
+from npubridge.frontend.readers.paddle.legacy_ops import PIR_FORMS, TRAINING_SLOTS, PirForm
 from npubridge.frontend.readers.paddle.model import Model, check_op_count, control_flow_error
 from npubridge.frontend.readers.paddle.schema import ATTRIBUTE_FIELDS, DTYPES, ProgramDesc
 from npubridge.frontend.readers.paddle.weights import read_weights
@@ -122,13 +122,13 @@ class _Op:
         }
         return {slot: variables for slot, variables in sorted(names.items()) if variables}
 
-    def spelling(self) -> Spelling:
-        if self.type in SPELLINGS:
-            return SPELLINGS[self.type]
+    def pir_form(self) -> PirForm:
+        if self.type in PIR_FORMS:
+            return PIR_FORMS[self.type]
         leading = [slot for slot in ("X", "Input", "Y") if slot in self.inputs]
         inputs = " ".join(slot + "*" * (len(self.inputs[slot]) > 1) for slot in leading)
         main = next((slot for slot in ("Out", "Output", "Y") if slot in self.outputs), "")
-        return Spelling(self.type, inputs, outputs=main and f"{main}*")
+        return PirForm(self.type, inputs, outputs=main and f"{main}*")
 
 
 def _by_column(ops: list[_Op], op_type: str) -> list[str]:
@@ -160,7 +160,7 @@ class _Binder:
         return self.current.get(variable, variable)
 
     def add(self, op: _Op) -> None:
-        spelling = op.spelling()
+        form = op.pir_form()
         slots = {slot: tuple(map(self.read, names)) for slot, names in op.inputs.items()}
         computed = {k: tuple(map(self.read, names)) for k, names in op.variable_attributes.items()}
         read = {slot: list(zip(op.inputs[slot], slots[slot], strict=True)) for slot in slots}
@@ -168,7 +168,7 @@ class _Binder:
         self._note_thresholds(op, read)
 
         inputs: list[Reference] = []
-        for slot in spelling.inputs.split():
+        for slot in form.inputs.split():
             names = slots.pop(slot.removesuffix("*"), ())
             inputs.append(names if len(names) > 1 or (names and "*" in slot) else "".join(names))
         operands: dict[str, Reference] = {
@@ -176,7 +176,7 @@ class _Binder:
             for slot, names in (slots | computed).items()
             if names and slot not in TRAINING_SLOTS
         }
-        renamed = spelling.keywords
+        renamed = form.keywords
         attributes = {k: v for k, v in op.attributes.items() if k not in renamed}
         named = {_snake_case(k): v for k, v in operands.items() if k not in renamed}
         for old, new in renamed.items():
@@ -186,19 +186,19 @@ class _Binder:
                 attributes[new] = op.attributes[old]
         attributes = {
             name: _dtype(value) if name == "dtype" and isinstance(value, int) else value
-            for name, value in without_hints(spelling.op_type, attributes).items()
+            for name, value in without_hints(form.op_type, attributes).items()
             if name not in named
         }
         stored = op.outputs.get("OutScale", ("",))[0]
         is_test = op.attributes.get("is_test", True)
         if op.type in _READ_OUT_SCALE and is_test and stored in self.model.weights:
             named["out_scale"] = stored
-        node = Node(spelling.op_type, tuple(inputs), outputs, attributes, named_inputs=named)
+        node = Node(form.op_type, tuple(inputs), outputs, attributes, named_inputs=named)
         self.model.nodes.append(node)
 
     def _results(self, op: _Op) -> list[str]:
         """The variables that an op writes, main ones first; "" where one is left out."""
-        listed = [slot.removesuffix("*") for slot in op.spelling().outputs.split()]
+        listed = [slot.removesuffix("*") for slot in op.pir_form().outputs.split()]
         main = [name for slot in listed for name in op.outputs.get(slot, ("",))]
         others = [
             name for slot, names in op.outputs.items() if slot not in listed for name in names
@@ -221,7 +221,7 @@ class _Binder:
         written = {
             slot: [(name, self.read(name)) for name in names] for slot, names in op.outputs.items()
         }
-        main = op.spelling().outputs.partition(" ")[0].removesuffix("*")
+        main = op.pir_form().outputs.partition(" ")[0].removesuffix("*")
         for key in sorted(op.attributes, reverse=True):
             if key == "out_threshold":
                 # Of several results, it is only known to hold for one.

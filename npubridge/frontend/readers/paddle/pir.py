@@ -60,7 +60,7 @@ def _typed(value: object, kind: type[Kind]) -> Kind:
     if not isinstance(value, kind):
         raise TypeError(f"a {type(value).__name__} stands where a {kind.__name__} belongs")
     if isinstance(value, str):
-        value.encode()  # JSON can spell half a surrogate pair, which no file can hold as a name
+        value.encode()  # JSON can hold half a surrogate pair, which no file can hold as a name
     return value
 
 
@@ -127,8 +127,8 @@ class _Reader:
         self.fetched.append((_typed(column, int), name))
 
     def _compute(self, op: Any, operands: list[Reference], attributes: dict[str, Any]) -> None:
-        spelled = _typed(op["#"], str).rpartition(".")[2]
-        op_type = _SYNONYMS.get(spelled.removesuffix("_"), spelled.removesuffix("_"))
+        stored = _typed(op["#"], str).rpartition(".")[2]
+        op_type = _SYNONYMS.get(stored.removesuffix("_"), stored.removesuffix("_"))
         outputs: list[str] = []
         for result in op["O"]:
             # Values have no names in the file, so they are known by their op and number.
@@ -144,7 +144,7 @@ class _Reader:
                 outputs.append("")
         if op_type in _STATELESS_OPERANDS:
             operands = operands[: _STATELESS_OPERANDS[op_type]]
-        elif spelled.endswith("_") and op_type != "share_data":
+        elif stored.endswith("_") and op_type != "share_data":
             # Later readers of the operand that an in-place op overwrites see its result.
             overwritten = op["I"][1 if op_type == "assign_out" else 0]["%"]
             if overwritten:

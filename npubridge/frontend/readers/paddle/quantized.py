@@ -1,6 +1,6 @@
 """Rewrites that make a quantized model speak of real values.
 
-Between a quantize op and its dequantize op, Paddle's tensors hold integer codes. Here each such
+Between a quantize op and its dequantize op, Paddle's tensors hold quantized values. Here each such
 stretch becomes one rounding of real values. What fits no pattern stays, and converts literally.
 """
 
@@ -75,7 +75,7 @@ def _without_observer(model: Model, node: Node) -> Node:
 
 
 def _real_weights(model: Model, node: Node, thresholds: Array, bits: object, axis: int) -> Node:
-    """A node that turns the codes in another's second operand into real values."""
+    """A node that turns the integers in another's second operand into real values."""
     name = f"{operand(node, 1)}@{''.join(node.outputs[:1])}"
     model.weights[f"{name}.threshold"] = thresholds
     attributes = {"bit_length": bits, "quant_axis": axis}
@@ -139,7 +139,7 @@ def _joined_pair(model: Model, quantizer: Node, dequantizer: Node) -> dict[Node,
 def _thawed(
     model: Model, quantizer: Node, product: Node, dequantizer: Node
 ) -> dict[Node, list[Node]]:
-    """dequantize(product(quantize(x), codes)) -> product(round(x), dequantize(codes))."""
+    """dequantize(product(quantize(x), w)) -> product(round(x), dequantize(w))."""
     weight = model.weights.get(operand(product, 1))
     threshold = stored_number(model, operand(quantizer, 1))
     if (
@@ -148,7 +148,7 @@ def _thawed(
         or threshold is None
         or quantizer.op_type == "quantize_linear"
         or quantizer.attributes.get("bit_length", 8) != 8
-        # A bias would be in codes too, and an activation would act on them.
+        # A bias would be quantized too, and an activation would act on the integers.
         or product.named_inputs
         or product.op_type == "fc"
         or product.attributes.get("fuse_activation")

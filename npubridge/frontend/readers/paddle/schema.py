@@ -65,9 +65,9 @@ def _message_classes(*names: str) -> list[Any]:
     file = descriptor_pb2.FileDescriptorProto(name="paddle.proto", syntax="proto2")
     for message_name, fields in _MESSAGES.items():
         message = file.message_type.add(name=message_name)
-        for number, name, spelling in fields:
-            kind = spelling.removesuffix("*")
-            label = field_type.LABEL_OPTIONAL if kind == spelling else field_type.LABEL_REPEATED
+        for number, name, declared in fields:
+            kind = declared.removesuffix("*")
+            label = field_type.LABEL_OPTIONAL if kind == declared else field_type.LABEL_REPEATED
             field = message.field.add(name=name, number=number, label=label)
             if kind in _MESSAGES:
                 field.type, field.type_name = field_type.TYPE_MESSAGE, f".{kind}"

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from npubridge import ConversionError, convert_subgraph
-from npubridge.frontend.readers.paddle.legacy_ops import SPELLINGS
+from npubridge.frontend.readers.paddle.legacy_ops import PIR_FORMS
 from npubridge.frontend.readers.paddle.schema import ProgramDesc
 from tests.frontend.readers.paddle.models import copied
 
@@ -33,7 +33,7 @@ def with_other_fields(content, rng):
         case 0:
             slot.variables[:] = [rng.choice(block.variables).name for _ in range(rng.randrange(3))]
         case 1:
-            op.type = rng.choice(sorted(SPELLINGS)).encode()
+            op.type = rng.choice(sorted(PIR_FORMS)).encode()
             del op.attributes[:]
         case 2:
             attribute.type = rng.randrange(19)

@@ -2,6 +2,7 @@
 
 import math
 
+from npubridge.converters.common import geometry
 from npubridge.ir.arranger import positive_axis
 from npubridge.ir.builder import Builder
 from npubridge.ir.ops.spec import require
@@ -69,3 +70,25 @@ def group_norm(
     # Channels and positions keep axes of their own, so the view moves no data in any layout.
     grouped = b.reshape(x, (batch, groups, channels // groups, math.prod(x.shape[2:])))
     return channel_affine(b, b.reshape(b.normalize(grouped, (2, 3), epsilon), x.shape), scale, bias)
+
+
+def local_response_normalization(
+    b: Builder,
+    x: Tensor,
+    *,
+    size: int,
+    alpha: float = 1e-4,
+    beta: float = 0.75,
+    bias: float = 1.0,
+) -> Tensor:
+    # A pool over the last axis of [N, 1, positions, C] slides along the channels.
+    squares = b.reshape(b.move_axis(b.mul(x, x), 1, -1), (x.shape[0], 1, -1, x.shape[1]))
+    pads = [(0, 0), ((size - 1) // 2, size // 2)]
+    means = geometry.pool(b, "average", squares, (1, size), pads=pads, count_pads=True)
+    means = b.move_axis(b.reshape(means, (x.shape[0], *x.shape[2:], x.shape[1])), -1, 1)
+    base = b.add(b.mul(means, alpha), bias)
+    if beta == 0.75:
+        # The usual exponent needs no power: base ** -0.75 = root * root * rsqrt(root).
+        root = b.unary("rsqrt", base)
+        return b.mul(x, b.mul(b.mul(root, root), b.unary("rsqrt", root)))
+    return b.mul(x, b.pow(base, -beta))

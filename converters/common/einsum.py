@@ -70,7 +70,7 @@ def _parsed(equation: str, operands: Sequence[Tensor]) -> tuple[list[str], str]:
 
 
 def _labelled(b: Builder, x: Tensor, labels: str) -> _Labelled:
-    """A repeated label takes the diagonal."""
+    """A repeated label selects the diagonal."""
     while repeated := next((label for label in labels if labels.count(label) > 1), None):
         pair = labels.index(repeated), labels.rindex(repeated)
         extent, others = x.shape[pair[0]], [axis for axis in range(x.rank) if axis not in pair]

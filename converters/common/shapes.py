@@ -9,7 +9,7 @@ from npubridge.ir.tensor import Tensor
 
 
 def reshape(b: Builder, x: Tensor, shape: Ints) -> Tensor:
-    """0 copies the extent of that axis of x, and -1 takes what is left."""
+    """0 copies the extent of that axis of x, and -1 stands for what is left."""
     require(0 not in shape[x.rank :], f"shape {list(shape)} copies an axis that the input lacks")
     return b.reshape(x, [extent or x.shape[axis] for axis, extent in enumerate(shape)])
 

@@ -25,7 +25,7 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
 def output_positions(old: int, new: int) -> Array:
     """0 to new - 1 in float32, in which runtimes compute coordinates and so break their ties."""
     require(min(old, new) > 0, f"an axis of {old} cannot be resized to {new}")
-    # Building a matrix takes several temporaries of its size.
+    # Building a matrix needs several temporaries of its size.
     check_size((new, old), limits.MAX_FOLDED_ELEMENTS // 2)
     return np.arange(new, dtype=np.float32)
 

@@ -4,7 +4,7 @@ import math
 from functools import reduce
 from itertools import product
 
-from npubridge.converters.onnx.operands import one_of, onnx_op, positions
+from npubridge.converters.common.operands import one_of, positions
 from npubridge.ir.builder import Builder
 from npubridge.ir.ops.spec import require
 from npubridge.ir.tensor import Tensor
@@ -12,7 +12,6 @@ from npubridge.ir.tensor import Tensor
 _MAX_SPATIAL_AXES = 3
 
 
-@onnx_op("GridSample")
 def grid_sample(
     b: Builder,
     x: Tensor,
