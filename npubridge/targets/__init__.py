@@ -1,29 +1,40 @@
 """The built-in targets, and users' own by name."""
 
+import re
+
 from npubridge.errors import ConversionError
-from npubridge.targets.apu import APU
+from npubridge.targets.apu import APU, APU_LEGACY
 from npubridge.targets.edgetpu import EDGETPU
-from npubridge.targets.ethos_u import ETHOS_U
+from npubridge.targets.ethos_u import ETHOS_U, ETHOS_U55, ETHOS_U65, ETHOS_U85
 from npubridge.targets.target import Constraint, Target
 from npubridge.targets.xnnpack import XNNPACK
 
 __all__ = ["BUILT_IN", "Constraint", "Target", "get_target", "register_target"]
-BUILT_IN = (APU, EDGETPU, ETHOS_U, XNNPACK)
-_BY_NAME = {target.name: target for target in BUILT_IN}
+BUILT_IN = (APU, APU_LEGACY, EDGETPU, ETHOS_U, ETHOS_U55, ETHOS_U65, ETHOS_U85, XNNPACK)
+_REGISTERED: dict[str, Target] = {}
+
+
+def _without_separators(name: str) -> str:
+    return re.sub(r"[-_ ]", "", name.lower())
 
 
 def get_target(name: str | Target) -> Target:
-    """The target of that name, in any case."""
+    """The target of that name, in any case and with or without hyphens. Users' own come first."""
     if isinstance(name, Target):
         return name
-    if (target := _BY_NAME.get(str(name).lower())) is None:
-        raise ConversionError(f"there is no target {name!r}. Choose from {list(_BY_NAME)}.")
-    return target
+    if target := _REGISTERED.get(str(name).lower()):
+        return target
+    known = (*_REGISTERED.values(), *BUILT_IN)
+    for target in known:
+        if _without_separators(target.name) == _without_separators(str(name)):
+            return target
+    names = list(dict.fromkeys(target.name for target in known))
+    raise ConversionError(f"there is no target {name!r}. Choose from {names}.")
 
 
 def register_target(target: Target) -> Target:
-    """Make a target known by its name, as the command line needs."""
-    if target.name.lower() in _BY_NAME:
+    """Make a target known by its name, as the command line needs. It may hide a built-in one."""
+    if target.name.lower() in _REGISTERED:
         raise ConversionError(f"there is a target named {target.name!r} already. Pick a new name.")
-    _BY_NAME[target.name.lower()] = target
+    _REGISTERED[target.name.lower()] = target
     return target

@@ -1,16 +1,28 @@
-"""MediaTek's APU: what NNAPI, the Neuron delegate and MDLA 2.0 all take. Never run on one."""
+"""MediaTek's APU, in its current software and in the older one. Never run on either.
+
+The current stack is LiteRT's MediaTek plugin (kSupportedOps in its compiler_plugin.cc) over Neuron.
+The legacy stack is what LiteRT's NNAPI delegate, the Neuron delegate of 2022 and MDLA 2.0 all
+accept. The limits on windows are from MediaTek's guidelines for MDLA 2.0.
+"""
 
 import math
+from dataclasses import replace
 
 from npubridge.lowering.alternatives import ALTERNATIVES
 from npubridge.targets import facts
 from npubridge.targets.facts import dilations, is_quantized, kernel, strides
-from npubridge.targets.target import Constraint, Target
+from npubridge.targets.target import Constraint, Target, any_version
 from npubridge.tflite.model import Operator
 
-_FLOAT_ONLY = "ABS DIV EXP LOG LOG_SOFTMAX SQRT SUM"
-_BY_VERSION = {
-    1: f"{_FLOAT_ONLY} HARD_SWISH LEAKY_RELU PRELU RELU_N1_TO_1 RESHAPE",
+_PLUGIN_OPS = f"""
+    ABS ADD BATCH_MATMUL CAST CONCATENATION DEQUANTIZE DIV GELU GREATER HARD_SWISH L2_NORMALIZATION
+    LEAKY_RELU LOGISTIC MAXIMUM MEAN MINIMUM MUL PAD PADV2 {facts.POOLS} PRELU QUANTIZE REDUCE_MAX
+    RELU RESHAPE {facts.RESIZES} RSQRT SLICE SOFTMAX SPLIT SQRT SQUARED_DIFFERENCE STRIDED_SLICE SUB
+    SUM TANH TILE TRANSPOSE UNPACK {facts.WEIGHTED}
+"""
+_NNAPI_FLOAT_ONLY = "ABS DIV EXP LOG LOG_SOFTMAX SQRT SUM"
+_NNAPI_BY_VERSION = {
+    1: f"{_NNAPI_FLOAT_ONLY} HARD_SWISH LEAKY_RELU PRELU RELU_N1_TO_1 RESHAPE",
     2: f"""
         ADD ARG_MAX CONCATENATION DEPTH_TO_SPACE GATHER LOGISTIC MAXIMUM MEAN MINIMUM MUL PAD PADV2
         {facts.POOLS} QUANTIZE REDUCE_MAX RELU RELU6 SLICE SOFTMAX SPACE_TO_DEPTH SPLIT
@@ -31,86 +43,139 @@ def _padding(op: Operator) -> int:
     return 0 if facts.is_valid_padding(op) else -(-reach // 2)
 
 
+def _has_plugin_types(op: Operator) -> bool:
+    plain = ("int32", "bool") if op.name in ("CAST", "GREATER") else ()
+    return all("float" in t.dtype or t.quant or t.dtype in plain for t in facts.activations(op))
+
+
+def _bias_fits_int32(op: Operator) -> bool:
+    wide = (t.value for t in op.inputs if t.dtype == "int64" and t.data is not None)
+    return all(abs(values).max(initial=0) < 2**31 for values in wide)
+
+
+def _is_filter_supported(op: Operator) -> bool:
+    filters, depth = op.inputs[1].shape[0], op.inputs[1].shape[-1]
+    is_aligned = op.name == "CONV_2D" and filters % 16 == 0 and depth % 32 == 0
+    return is_aligned or bool(facts.CONSTANT_WEIGHTS.holds(op))
+
+
+def _float_only(ops: str) -> Constraint:
+    return Constraint(ops, "it is supported only in float", lambda op: not is_quantized(op))
+
+
+_COMMON = (
+    Constraint(
+        "",
+        "the rank must be 4 or less",
+        lambda op: all(t.rank <= 4 for t in facts.activations(op)),
+    ),
+    Constraint(
+        "",
+        "no axis may exceed 65,535",
+        lambda op: all(max(t.shape, default=1) < 2**16 for t in facts.activations(op)),
+    ),
+    Constraint(
+        facts.WEIGHTED,
+        "weights must be constant, unless a CONV_2D has 16n filters on 32n channels",
+        _is_filter_supported,
+    ),
+    facts.UNGROUPED,
+    Constraint(
+        f"{facts.CONVS} FULLY_CONNECTED",
+        "in uint8, the input scale times the weight scale must be below the output scale",
+        lambda op: op.output.dtype != "uint8" or facts.product_ratio(op) < 1,
+    ),
+    Constraint(
+        "CONCATENATION", "no activation may be fused", lambda op: not facts.has_activation(op)
+    ),
+)
+_MDLA_2_WINDOWS = (
+    Constraint(
+        "CONV_2D",
+        "the kernel must be at most 16, on at most 8,194 channels",
+        lambda op: max(kernel(op)) <= 16 and op.inputs[0].shape[-1] <= 8194,
+    ),
+    Constraint(
+        "CONV_2D",
+        "strides must be 1, 2, 3, 4 or 8",
+        lambda op: set(strides(op)) <= {1, 2, 3, 4, 8},
+    ),
+    Constraint(
+        "CONV_2D",
+        "dilations must be 2, 4 or 8, and then strides 1",
+        lambda op: (
+            dilations(op) == (1, 1)
+            or (set(dilations(op)) <= {1, 2, 4, 8} and strides(op) == (1, 1))
+        ),
+    ),
+    Constraint(facts.CONVS, "padding must be at most 15", lambda op: _padding(op) <= 15),
+    Constraint(
+        "DEPTHWISE_CONV_2D",
+        "the kernel must be at most 8, and the stride at most 4 and the kernel",
+        lambda op: max(kernel(op)) <= 8 and max(strides(op)) <= 4 and facts.stride_fits_window(op),
+    ),
+    Constraint(
+        "AVERAGE_POOL_2D",
+        "the window must be at most 8 and no less than the stride, or all of 256 positions",
+        lambda op: (
+            math.prod(kernel(op)) <= 256
+            if _is_global(op)
+            else max(kernel(op)) <= 8 and facts.stride_fits_window(op)
+        ),
+    ),
+    Constraint(
+        "MEAN",
+        "a mean may span at most 2^18 positions",
+        lambda op: op.inputs[0].size // op.output.size <= 2**18,
+    ),
+)
+
 APU = Target(
     name="apu",
+    precisions=("int8", "uint8", "int16", "float16", "float32"),
+    ops=any_version(_PLUGIN_OPS),
+    constraints=(
+        Constraint("", "only float and quantized tensors are supported", _has_plugin_types),
+        _float_only("DIV SQRT"),
+        *_COMMON,
+        Constraint("RELU", "the scale must not change", facts.keeps_scale),
+        Constraint(facts.WEIGHTED, "an int64 bias must fit in int32", _bias_fits_int32),
+        # MediaTek does not publish these limits in full for the MDLAs after 2.0.
+        *(
+            replace(each, reason=f"on older APUs, {each.reason}", uncertain=True)
+            for each in (facts.PER_TENSOR_DENSE, *_MDLA_2_WINDOWS)
+        ),
+    ),
+    rewrites=ALTERNATIVES,
+    crossing_cost=8.0,
+    max_product_ratio=1.0,
+)
+APU_LEGACY = Target(
+    name="apu-legacy",
     precisions=("int8", "uint8", "float16", "float32"),
-    ops={name: version for version, names in _BY_VERSION.items() for name in names.split()},
+    ops={name: version for version, names in _NNAPI_BY_VERSION.items() for name in names.split()},
     constraints=(
         Constraint(
             "",
-            "only float and quantized 8-bit tensors are taken",
+            "only float and quantized 8-bit tensors are supported",
             lambda op: all(
                 "float" in t.dtype or (t.quant and t.dtype != "int16")
                 for t in (op.operands if op.name == "ARG_MAX" else facts.activations(op))
             ),
         ),
-        Constraint(
-            "",
-            "the rank must be 4 or less",
-            lambda op: all(t.rank <= 4 for t in facts.activations(op)),
-        ),
-        Constraint(
-            "",
-            "no axis may exceed 65,535",
-            lambda op: all(max(t.shape, default=1) < 2**16 for t in facts.activations(op)),
-        ),
-        Constraint(_FLOAT_ONLY, "it is taken only in float", lambda op: not is_quantized(op)),
-        facts.CONSTANT_WEIGHTS,
-        facts.UNGROUPED,
-        facts.PER_TENSOR_DENSE,
-        Constraint(
-            f"{facts.CONVS} FULLY_CONNECTED",
-            "in uint8, the input scale times the weight scale must be below the output scale",
-            lambda op: op.output.dtype != "uint8" or facts.product_ratio(op) < 1,
-        ),
+        _float_only(_NNAPI_FLOAT_ONLY),
+        *_COMMON,
         Constraint(facts.RELUS, "the scale must not change", facts.keeps_scale),
-        Constraint(
-            "CONCATENATION", "no activation may be fused", lambda op: not facts.has_activation(op)
-        ),
         Constraint("ARG_MAX", "indices must be int32", lambda op: op.output.dtype == "int32"),
-        Constraint(
-            "CONV_2D",
-            "the kernel must be at most 16, on at most 8,194 channels",
-            lambda op: max(kernel(op)) <= 16 and op.inputs[0].shape[-1] <= 8194,
-        ),
-        Constraint(
-            "CONV_2D",
-            "strides must be 1, 2, 3, 4 or 8",
-            lambda op: set(strides(op)) <= {1, 2, 3, 4, 8},
-        ),
-        Constraint(
-            "CONV_2D",
-            "dilations must be 2, 4 or 8, and then strides 1",
-            lambda op: (
-                dilations(op) == (1, 1)
-                or (set(dilations(op)) <= {1, 2, 4, 8} and strides(op) == (1, 1))
-            ),
-        ),
-        Constraint(facts.CONVS, "padding must be at most 15", lambda op: _padding(op) <= 15),
-        Constraint(
-            "DEPTHWISE_CONV_2D",
-            "the kernel must be at most 8, and the stride at most 4 and the kernel",
-            lambda op: (
-                max(kernel(op)) <= 8 and max(strides(op)) <= 4 and facts.stride_fits_window(op)
-            ),
-        ),
-        Constraint(
-            "AVERAGE_POOL_2D",
-            "the window must be at most 8 and no less than the stride, or all of 256 positions",
-            lambda op: (
-                math.prod(kernel(op)) <= 256
-                if _is_global(op)
-                else max(kernel(op)) <= 8 and facts.stride_fits_window(op)
-            ),
-        ),
-        Constraint(
-            "MEAN",
-            "a mean may span at most 2^18 positions",
-            lambda op: op.inputs[0].size // op.output.size <= 2**18,
-        ),
+        Constraint("GATHER", "Neuron gathers only quantized values", is_quantized),
+        facts.PER_TENSOR_DENSE,
+        *_MDLA_2_WINDOWS,
     ),
     rewrites=ALTERNATIVES,
     max_subgraphs=3,
     crossing_cost=8.0,
     max_product_ratio=1.0,
+    _mean_keeps_scale=True,
+    _ranks_by_op_count=True,
+    _bases=("apu",),
 )

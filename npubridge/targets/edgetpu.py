@@ -36,6 +36,7 @@ EDGETPU = Target(
         ADD CONCATENATION EXPAND_DIMS L2_NORMALIZATION LOGISTIC MAXIMUM MEAN MINIMUM MUL PACK PAD
         {facts.POOLS} PRELU QUANTIZE REDUCE_MAX REDUCE_MIN {facts.RELUS} RESHAPE {facts.RESIZES}
         SLICE SOFTMAX SPACE_TO_DEPTH SPLIT SQUEEZE STRIDED_SLICE SUB TRANSPOSE {facts.WEIGHTED}
+        BATCH_MATMUL RSQRT SQUARED_DIFFERENCE SUM TANH TILE
         """
     ),
     constraints=(
@@ -71,7 +72,7 @@ EDGETPU = Target(
             lambda op: op.output.size == op.output.shape[-1],
         ),
         Constraint(
-            "MEAN PAD REDUCE_MAX REDUCE_MIN SPLIT",
+            "MEAN PAD REDUCE_MAX REDUCE_MIN SPLIT SUM",
             "the batch axis must stay as it is",
             _keeps_batch,
         ),
@@ -100,6 +101,17 @@ EDGETPU = Target(
         ),
         Constraint(
             "SOFTMAX", "at most 16,000 classes are taken", lambda op: op.output.shape[-1] <= 16000
+        ),
+        Constraint(
+            "BATCH_MATMUL",
+            "Coral does not list it, though one build of YOLO26n is reported to map it",
+            lambda _: False,
+            uncertain=True,
+        ),
+    ),
+    _caveats=(
+        Constraint(
+            "RSQRT SQUARED_DIFFERENCE", "no compiler log that maps it is known", lambda _: False
         ),
     ),
     rewrites=ALTERNATIVES,

@@ -1,6 +1,7 @@
-"""Arm's Ethos-U55 and U65, as Vela 5 maps them. The U85 takes all of this and more."""
+"""Arm's Ethos-U55, U65 and U85, as Vela 5.2 maps them. See `vela --supported-ops-report`."""
 
 import math
+from dataclasses import replace
 
 from npubridge.lowering.alternatives import ALTERNATIVES
 from npubridge.targets import facts
@@ -53,119 +54,135 @@ def _sums_fit(op: Operator) -> bool:
     return bool(abs(rows).sum(axis=1).max() <= _MAX_SUM)
 
 
+def _resizes_by_powers_of_two(op: Operator) -> bool:
+    less = int(op.options["alignCorners"])
+    pairs = zip(op.inputs[0].shape[1:3], op.output.shape[1:3], strict=True)
+    return all(
+        old == 1 or any(new - less == (old - less) * 2**power for power in range(11))
+        for old, new in pairs
+    )
+
+
+def _is_quantized(op: Operator) -> bool:
+    return all(t.quant for t in (op.operands if op.name == "ARG_MAX" else facts.activations(op)))
+
+
+_U55_OPS = f"""
+    ABS ADD ARG_MAX BATCH_MATMUL CONCATENATION ELU EXP EXPAND_DIMS GELU HARD_SWISH LEAKY_RELU LOG
+    LOGISTIC MAXIMUM MEAN MINIMUM MIRROR_PAD MUL PACK PAD PADV2 {facts.POOLS} PRELU QUANTIZE
+    REDUCE_MAX REDUCE_MIN {facts.RELUS} RESHAPE {facts.RESIZES} RSQRT SLICE SOFTMAX SPLIT SPLIT_V
+    SQUARED_DIFFERENCE SQUEEZE STRIDED_SLICE SUB SUM TANH TRANSPOSE UNPACK {facts.WEIGHTED}
+"""
+_COMMON = (
+    Constraint(
+        "", "only quantized tensors are supported", _is_quantized, facts.only_types().remedy
+    ),
+    facts.CONSTANT_WEIGHTS,
+    Constraint(
+        "CONV_2D FULLY_CONNECTED",
+        f"a filter's quantized weights may sum to {_MAX_SUM:,} at most",
+        _sums_fit,
+    ),
+    Constraint(
+        "MEAN",
+        "in int16, a mean may span 65,536 elements",
+        lambda op: op.output.dtype != "int16" or op.inputs[0].size // op.output.size <= 2**16,
+    ),
+    Constraint(
+        facts.POOLS,
+        "the window may be 256 high and span 65,536 positions",
+        lambda op: kernel(op)[0] <= 256 and math.prod(kernel(op)) <= 2**16,
+    ),
+    Constraint(
+        "AVERAGE_POOL_2D",
+        "a padded window may be 8x8 at most",
+        lambda op: is_valid_padding(op) or max(kernel(op)) <= 8,
+    ),
+    Constraint(
+        "MEAN",
+        "the batch must be 1; over channels, so must one of the last three axes",
+        _mean_axes_fit,
+    ),
+    Constraint(
+        "MEAN",
+        "each reduced axis must be below 4,096",
+        lambda op: all(op.inputs[0].shape[axis] < 4096 for axis in reduced_axes(op)),
+    ),
+    Constraint(
+        "SOFTMAX",
+        "there must be fewer than 65,536 rows",
+        lambda op: math.prod(op.output.shape[-3:-1]) < 2**16,
+    ),
+    Constraint("MAXIMUM MINIMUM", "the scale must not change", facts.keeps_scale),
+    Constraint("ELU", "it is supported only in int8", lambda op: op.output.dtype == "int8"),
+    Constraint("GELU", "it is not supported in int16", lambda op: op.output.dtype != "int16"),
+    Constraint(
+        "BATCH_MATMUL LOG PRELU RSQRT",
+        "it is not supported in uint8",
+        lambda op: op.output.dtype != "uint8",
+    ),
+    Constraint(
+        "STRIDED_SLICE",
+        "only height and width may have strides, and these must be positive",
+        lambda op: min(steps := facts.ints(op, 3) or (0,)) > 0 and {*steps[:-3], steps[-1]} == {1},
+    ),
+)
+_U55_ONLY = (
+    # Vela folds the PAD into the convolution, and then aborts.
+    Constraint(
+        "CONV_2D",
+        "a stride above 3 may not follow a PAD",
+        lambda op: max(strides(op)) <= 3 or op.inputs[0].op != "pad",
+    ),
+    Constraint(
+        f"CONV_2D {facts.POOLS}",
+        "a stride above 3 needs VALID padding and no dilation",
+        lambda op: (
+            max(strides(op)) <= 3
+            or (is_valid_padding(op) and (op.name != "CONV_2D" or facts.dilations(op) == (1, 1)))
+        ),
+    ),
+    Constraint("DEPTHWISE_CONV_2D", "strides must be 3 or less", lambda op: max(strides(op)) <= 3),
+    Constraint(
+        "TRANSPOSE_CONV", "strides must be 1x1 or 2x2, or 2 along a single row or column", _spreads
+    ),
+    Constraint(
+        facts.RESIZES,
+        "both axes must grow by 2, 4 or 8; by 2 for bilinear with half-pixel centres",
+        _resize_fits,
+    ),
+    Constraint(
+        "BATCH_MATMUL", "it is supported only in int8", lambda op: op.output.dtype == "int8"
+    ),
+    Constraint(
+        "ARG_MAX",
+        "it must run along a last axis of at most 127",
+        lambda op: reduced_axes(op) == {op.inputs[0].rank - 1} and op.inputs[0].shape[-1] <= 127,
+    ),
+    Constraint(
+        "TRANSPOSE",
+        "axes may hold 65,536 elements; so may any two together, if the batch axis is used",
+        _transpose_fits,
+    ),
+)
+
 ETHOS_U = Target(
     name="ethos-u",
     precisions=("int8", "uint8", "int16"),
-    ops=any_version(
-        f"""
-        ABS ADD ARG_MAX BATCH_MATMUL CONCATENATION ELU EXP EXPAND_DIMS GELU HARD_SWISH
-        LEAKY_RELU LOGISTIC MAXIMUM MEAN MINIMUM MIRROR_PAD MUL PACK PAD PADV2 {facts.POOLS} PRELU
-        QUANTIZE REDUCE_MAX REDUCE_MIN {facts.RELUS} RESHAPE {facts.RESIZES} RSQRT SLICE SOFTMAX
-        SPLIT SPLIT_V SQUARED_DIFFERENCE SQUEEZE STRIDED_SLICE SUB SUM TANH TRANSPOSE UNPACK
-        {facts.WEIGHTED}
-        """
-    ),
-    constraints=(
-        Constraint(
-            "",
-            "only quantized tensors are taken",
-            lambda op: all(
-                t.quant for t in (op.operands if op.name == "ARG_MAX" else facts.activations(op))
-            ),
-            facts.only_types().remedy,
-        ),
-        facts.CONSTANT_WEIGHTS,
-        Constraint(
-            "CONV_2D FULLY_CONNECTED",
-            f"a filter's quantized weights may sum to {_MAX_SUM:,} at most",
-            _sums_fit,
-        ),
-        # Vela folds the PAD into the convolution, and then aborts.
-        Constraint(
-            "CONV_2D",
-            "a stride above 3 may not follow a PAD",
-            lambda op: max(strides(op)) <= 3 or op.inputs[0].op != "pad",
-        ),
-        Constraint(
-            "MEAN",
-            "in int16, a mean may span 65,536 elements",
-            lambda op: op.output.dtype != "int16" or op.inputs[0].size // op.output.size <= 2**16,
-        ),
-        Constraint(
-            f"CONV_2D {facts.POOLS}",
-            "a stride above 3 needs VALID padding and no dilation",
-            lambda op: (
-                max(strides(op)) <= 3
-                or (
-                    is_valid_padding(op) and (op.name != "CONV_2D" or facts.dilations(op) == (1, 1))
-                )
-            ),
-        ),
-        Constraint(
-            "DEPTHWISE_CONV_2D", "strides must be 3 or less", lambda op: max(strides(op)) <= 3
-        ),
-        Constraint(
-            "TRANSPOSE_CONV",
-            "strides must be 1x1 or 2x2, or 2 along a single row or column",
-            _spreads,
-        ),
-        Constraint(
-            facts.POOLS,
-            "the window may be 256 high and span 65,536 positions",
-            lambda op: kernel(op)[0] <= 256 and math.prod(kernel(op)) <= 2**16,
-        ),
-        Constraint(
-            "AVERAGE_POOL_2D",
-            "a padded window may be 8x8 at most",
-            lambda op: is_valid_padding(op) or max(kernel(op)) <= 8,
-        ),
-        Constraint(
-            "MEAN",
-            "the batch must be 1; over channels, so must one of the last three axes",
-            _mean_axes_fit,
-        ),
-        Constraint(
-            "MEAN",
-            "each reduced axis must be below 4,096",
-            lambda op: all(op.inputs[0].shape[axis] < 4096 for axis in reduced_axes(op)),
-        ),
-        Constraint(
-            facts.RESIZES,
-            "both axes must grow by 2, 4 or 8; by 2 for bilinear with half-pixel centres",
-            _resize_fits,
-        ),
-        Constraint(
-            "SOFTMAX",
-            "fewer than 65,536 rows are taken",
-            lambda op: math.prod(op.output.shape[-3:-1]) < 2**16,
-        ),
-        Constraint("MAXIMUM MINIMUM", "the scale must not change", facts.keeps_scale),
-        Constraint(
-            "BATCH_MATMUL ELU", "it is taken only in int8", lambda op: op.output.dtype == "int8"
-        ),
-        Constraint(
-            "PRELU RSQRT", "it is not taken in uint8", lambda op: op.output.dtype != "uint8"
-        ),
-        Constraint(
-            "ARG_MAX",
-            "it must run along a last axis of at most 127",
-            lambda op: (
-                reduced_axes(op) == {op.inputs[0].rank - 1} and op.inputs[0].shape[-1] <= 127
-            ),
-        ),
-        Constraint(
-            "TRANSPOSE",
-            "axes may hold 65,536 elements; so may any two together, if the batch axis is used",
-            _transpose_fits,
-        ),
-        Constraint(
-            "STRIDED_SLICE",
-            "only height and width may have strides, and these must be positive",
-            lambda op: (
-                min(steps := facts.ints(op, 3) or (0,)) > 0 and {*steps[:-3], steps[-1]} == {1}
-            ),
-        ),
-    ),
+    ops=any_version(_U55_OPS),
+    constraints=(*_COMMON, *_U55_ONLY),
     rewrites=ALTERNATIVES,
     compiler="vela",
+    _accelerator="ethos-u55-256",
+)
+ETHOS_U55 = ETHOS_U.derive("ethos-u55")
+ETHOS_U65 = ETHOS_U.derive("ethos-u65", _accelerator="ethos-u65-256")
+ETHOS_U85 = replace(
+    ETHOS_U.derive("ethos-u85", _accelerator="ethos-u85-256"),
+    constraints=(
+        *_COMMON,
+        Constraint(
+            facts.RESIZES, "each axis must grow by a power of two", _resizes_by_powers_of_two
+        ),
+    ),
 )

@@ -45,7 +45,7 @@ def _placed(
     refusals = {
         op: refusal
         for op in model.operators
-        if (refusal := _FORCED if op in forced else target._refusal(op))
+        if (refusal := _FORCED if op in forced else target._refusal(op)) and not refusal.uncertain
     }
     edges = _boundary_casts(model) & set(refusals) - set(forced)
     subgraphs = _grouped(model, refusals, edges)
@@ -58,7 +58,8 @@ def _placed(
     for op in model.operators:
         for tensor in op.operands:
             readers[tensor].append(op)
-    ranked = sorted(subgraphs, key=lambda turn: -_work(subgraphs[turn]))
+    size = len if target._ranks_by_op_count else _work
+    ranked = sorted(subgraphs, key=lambda turn: -size(subgraphs[turn]))
     for rank, turn in enumerate(ranked):
         ops, refusal = subgraphs[turn], None
         if len(ops) < min_size:
@@ -66,6 +67,7 @@ def _placed(
             refusal = Refusal(reason, "Lower `min_subgraph_size`.")
         elif target.max_subgraphs is not None and rank >= target.max_subgraphs:
             reason = f"{target.name} runs only the {target.max_subgraphs} largest subgraphs"
+            reason += ", by their number of ops" * target._ranks_by_op_count
             refusal = Refusal(reason, "Mend the CPU ops that split the graph.")
         elif rank and _work(ops) < target.crossing_cost * _crossings(ops, readers):
             reason = "its subgraph does too little work to pay for entering and leaving it"

@@ -22,12 +22,18 @@ class Constraint:
     reason: str
     holds: Callable[[Operator], object]
     remedy: str = _CUT
+    # The evidence ends here. Conversion avoids such an op, and the report marks one that remains.
+    uncertain: bool = False
+
+    def _is_broken_by(self, operator: Operator) -> bool:
+        return (not self.ops or operator.name in self.ops.split()) and not self.holds(operator)
 
 
 @dataclass(frozen=True)
 class Refusal:
     reason: str
     remedy: str
+    uncertain: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +59,11 @@ class Target:
     compiler: str | None = None
     # Rules that make an accepted op faster.
     _tunings: tuple[Rule, ...] = ()
+    # Conditions whose failure is only reported as uncertain, since no other form would be safer.
+    _caveats: tuple[Constraint, ...] = ()
+    _mean_keeps_scale: bool = False  # a quantized MEAN is computed at its input's scale
+    _ranks_by_op_count: bool = False  # `max_subgraphs` keeps those with most ops, not most work
+    _accelerator: str | None = None  # what the compiler builds for, unless told otherwise
     _bases: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
@@ -97,16 +108,25 @@ class Target:
         return newest is not None and needed_runtime(operator.name, operator.version) > newest
 
     def _refusal(self, operator: Operator) -> Refusal | None:
-        """Why the operator cannot run on the accelerator; None if it can."""
+        """Why the operator cannot, or may not, run on the accelerator; None if it can."""
         if operator.name not in self.ops:
             return Refusal(f"{self.name} has no {operator.name}", _CUT)
         for each in self.constraints:
-            if (not each.ops or operator.name in each.ops.split()) and not each.holds(operator):
+            if not each.uncertain and each._is_broken_by(operator):
                 return Refusal(each.reason, each.remedy)
         if operator.version > self.ops[operator.name] or self._is_too_new(operator):
             reason = f"version {operator.version} of {operator.name} is too new for {self.name}"
             return Refusal(reason, _CUT)
-        return None
+        return _first_doubt((each for each in self.constraints if each.uncertain), operator)
+
+    def _verdict(self, operator: Operator) -> Refusal | None:
+        """The refusal, or else a caveat."""
+        return self._refusal(operator) or _first_doubt(self._caveats, operator)
+
+
+def _first_doubt(constraints: Iterable[Constraint], operator: Operator) -> Refusal | None:
+    broken = (each for each in constraints if each._is_broken_by(operator))
+    return next((Refusal(each.reason, each.remedy, uncertain=True) for each in broken), None)
 
 
 def any_version(names: str) -> dict[str, int]:

@@ -18,6 +18,7 @@ from tests.support import (
 IMAGE = (1, 6, 12, 10)
 POOL = {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1] * 4}
 NO_PRELU = get_target("edgetpu").derive("no-prelu", without_ops=["PRELU"])
+NO_TANH = get_target("edgetpu").derive("no-tanh", without_ops=["TANH"])
 NO_RESIZE = get_target("apu").derive("no-resize", without_ops=["RESIZE_NEAREST_NEIGHBOR"])
 
 
@@ -36,10 +37,10 @@ def pool(n, x, size, stride, pad=0):
 # The rule, the targets that need it, the input's shape, and the graph.
 CASES = [
     ("hard_swish_as_product", "edgetpu xnnpack", IMAGE, lambda n, x: n.HardSwish(x)),
-    ("gelu_as_sigmoid", "apu edgetpu", IMAGE, lambda n, x: n.Gelu(x)),
-    ("tanh_as_sigmoid", "edgetpu", IMAGE, lambda n, x: n.Tanh(x)),
+    ("gelu_as_sigmoid", "apu-legacy edgetpu", IMAGE, lambda n, x: n.Gelu(x)),
+    ("tanh_as_sigmoid", NO_TANH, IMAGE, lambda n, x: n.Tanh(x)),
     ("leaky_relu_as_prelu", "edgetpu", IMAGE, lambda n, x: n.LeakyRelu(x, alpha=0.2)),
-    ("slopes_as_relu", "apu edgetpu", IMAGE, lambda n, x: n.Abs(x)),
+    ("slopes_as_relu", "apu-legacy edgetpu", IMAGE, lambda n, x: n.Abs(x)),
     ("slopes_as_relu", "edgetpu", IMAGE, lambda n, x: n.PRelu(x, n.normal(6, 12, 1))),
     ("slopes_as_relu", NO_PRELU, IMAGE, lambda n, x: n.LeakyRelu(x, alpha=0.2)),
     ("decompose_hard_sigmoid", "apu edgetpu ethos-u xnnpack", IMAGE, lambda n, x: n.HardSigmoid(x)),
@@ -123,8 +124,8 @@ CASES = [
         (1, 2, 9000),
         lambda n, x: n.ReduceMean(n.Add(x, 1), [2]),
     ),
-    ("reduction_as_dense", "apu edgetpu", IMAGE, lambda n, x: n.ReduceSum(x, [1])),
-    ("sum_as_mean", "apu edgetpu", IMAGE, lambda n, x: n.ReduceSum(x, [2, 3])),
+    ("reduction_as_dense", "apu-legacy", IMAGE, lambda n, x: n.ReduceSum(x, [1])),
+    ("sum_as_mean", "apu-legacy", IMAGE, lambda n, x: n.ReduceSum(x, [2, 3])),
     ("decompose_tile", "apu edgetpu ethos-u xnnpack", IMAGE, lambda n, x: n.Tile(x, [1, 1, 3, 2])),
 ]
 
@@ -151,7 +152,7 @@ def test_every_remedy_has_a_case():
 def test_float_files_get_only_exact_rewrites():
     net = Net(20)
     x = net.input(*IMAGE)
-    result = exact(net.model(net.Gelu(x, approximate="tanh"), net.Gelu(x)), "apu")
+    result = exact(net.model(net.Gelu(x, approximate="tanh"), net.Gelu(x)), "apu-legacy")
     assert (fired(result)["decompose_gelu"], op_counts(result)["GELU"]) == (1, 1)
     assert not any(rule.approximate for rule in result.report.rewrites)
 

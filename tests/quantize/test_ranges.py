@@ -123,7 +123,7 @@ def test_a_filter_that_is_an_input_is_quantized_or_explained():
     x, k = net.input(1, 4, 6, 6), net.input(4, 1, 3, 3)
     model = net.model(net.Conv(x, net.Relu(k), group=4))
     assert not quantized(model, io_layout="source").report.cpu_ops
-    on_cpu = quantized(model, "apu", io_layout="source").report.cpu_ops
+    on_cpu = quantized(model, "apu-legacy", io_layout="source").report.cpu_ops
     assert any("BATCH_MATMUL" in op.reason for op in on_cpu)
 
 

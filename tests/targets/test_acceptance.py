@@ -35,7 +35,9 @@ def test_relu_does_not_raise_the_version_of_a_transposed_convolution(target):
     assert versions(on_npu(net.model(net.Relu(y)), target)) == {("TRANSPOSE_CONV", 3)}
 
 
-@pytest.mark.parametrize(("target", "builtins"), [("apu", 0), ("edgetpu", 0), ("ethos-u", 1)])
+@pytest.mark.parametrize(
+    ("target", "builtins"), [("apu", 1), ("apu-legacy", 0), ("edgetpu", 0), ("ethos-u", 1)]
+)
 def test_gelu_is_kept_only_where_the_target_has_it(target, builtins):
     net = Net(20)
     result = on_npu(net.model(net.Gelu(net.conv(net.input(1, 4, 4, 4), 4, 4))), target)

@@ -43,7 +43,7 @@ def places(result):
     return [op.subgraph for op in result.report.ops]
 
 
-def convert(model, target="apu", **options):
+def convert(model, target="apu-legacy", **options):
     return quantized(model, target, 15, random_feeds(model, 2), **options)
 
 
@@ -51,7 +51,7 @@ def test_refused_op_splits_the_graph_and_is_explained():
     result = convert(chain(16, 16))
     assert places(result) == [0, None, 1]
     (op,) = result.report.cpu_ops
-    assert (op.sources, op.reason) == (("cut1",), "it is taken only in float")
+    assert (op.sources, op.reason) == (("cut1",), "it is supported only in float")
     assert "cut1" in str(result.report)
     assert result.report.npu_mac_share == 1
 
@@ -62,10 +62,21 @@ def test_island_that_cannot_pay_for_its_crossings_is_dropped():
     assert "too little work" in result.report.ops[2].reason
 
 
-def test_apu_keeps_its_three_largest_subgraphs():
-    result = convert(chain(32, 12, 8, 16, 32))
-    assert places(result)[::2] == [0, 1, None, None, 2]
-    assert "3 largest" in result.report.ops[4].reason
+def test_nnapi_keeps_the_three_subgraphs_with_most_ops():
+    net = Net()
+    y = net.input(1, 16, 16, 16)
+    for kernels in ([3, 3], [7], [3, 3], [3, 3]):
+        for k in kernels:
+            y = net.Relu(net.Mul(net.conv(y, 16, 16, k=k, p=k // 2), 0.3))
+        y = net.LogSoftmax(y, axis=1)
+    model = net.model(y)
+    legacy, current = (
+        [op for op in convert(model, name).report.ops if op.op == "CONV_2D"]
+        for name in ("apu-legacy", "apu")
+    )
+    assert [op.subgraph for op in legacy] == [0, 0, None, 1, 1, 2, 2]
+    assert "3 largest" in legacy[2].reason
+    assert [op.subgraph for op in current] == [0, 0, 1, 2, 2, 3, 3]
 
 
 def test_edgetpu_runs_only_its_first_subgraph():
@@ -191,11 +202,25 @@ def test_own_rule_fires_only_where_the_op_is_refused():
 
 
 def test_registered_target_is_known_by_name(monkeypatch):
-    monkeypatch.setattr(targets, "_BY_NAME", dict(targets._BY_NAME))
+    monkeypatch.setattr(targets, "_REGISTERED", {})
     mine = register_target(get_target("APU").derive("Mine", without_ops=["MAX_POOL_2D"]))
     assert convert(wide_pool(), "MINE").report.cpu_ops[0].reason == "mine has no MAX_POOL_2D"
     with pytest.raises(ConversionError, match="already"):
         register_target(mine)
+
+
+def test_registered_target_hides_a_built_in_one(monkeypatch):
+    monkeypatch.setattr(targets, "_REGISTERED", {})
+    mine = register_target(get_target("ethos-u").derive("ethos-u85", without_ops=["TANH"]))
+    assert get_target("Ethos-U85") is mine
+
+
+@pytest.mark.parametrize(
+    ("given", "name"),
+    [("edge-tpu", "edgetpu"), ("Ethos_U", "ethos-u"), ("EthosU85", "ethos-u85")],
+)
+def test_names_may_differ_in_case_and_separators(given, name):
+    assert get_target(given).name == name
 
 
 @pytest.mark.parametrize(
