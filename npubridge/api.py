@@ -2,7 +2,10 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
+
+from numpy.typing import ArrayLike
 
 import npubridge.converters  # noqa: F401  (registers the built-in converters)
 from npubridge import plugins
@@ -11,8 +14,11 @@ from npubridge.frontend.translate import Cut
 from npubridge.pipeline import options
 from npubridge.pipeline.convert import convert
 from npubridge.result import Result
+from npubridge.samples.batches import peek
 from npubridge.samples.feeds import Samples
 from npubridge.targets import Target, get_target
+
+Shapes = Mapping[str, Sequence[int] | str] | Sequence[int] | str
 
 
 def convert_subgraph(
@@ -20,7 +26,7 @@ def convert_subgraph(
     target: str | Target = "apu",
     *,
     calibration: Samples | None = None,
-    shapes: Mapping[str, Sequence[int] | str] | None = None,
+    shapes: Shapes | None = None,
     precision: str = "int8",
     io_layout: str | Mapping[str, str] = "source",
     io_dtype: str | Mapping[str, str] = "float32",
@@ -41,6 +47,9 @@ def convert_subgraph(
     weight_bits: int = 8,
     labels: Iterable[str] | str | os.PathLike[str] | None = None,
     sram_budget: int | str | None = None,
+    constants: Mapping[str, ArrayLike] | None = None,
+    state: Mapping[str, str] | None = None,
+    split_outputs: bool = False,
 ) -> Result:
     """Convert a model, or the part of it between `inputs` and `outputs`, to a .tflite file.
 
@@ -50,13 +59,16 @@ def convert_subgraph(
         **{k: v for k, v in locals().items() if k not in ("graph", "calibration")}
     )
     chosen.progress("Reading the model")
+    first_samples, calibration = peek(calibration)
+    chosen = replace(chosen, first_samples=first_samples)
     return convert(read_model(graph), chosen, calibration)
 
 
 def make_options(
     target: str | Target,
     *,
-    shapes: Mapping[str, Sequence[int] | str] | None = None,
+    shapes: Shapes | None = None,
+    constants: Mapping[str, ArrayLike] | None = None,
     inputs: Iterable[str] | None = None,
     outputs: Iterable[str] | None = None,
     progress: Callable[[str], None] | None = None,
@@ -68,6 +80,7 @@ def make_options(
         options.shapes_by_name(shapes),
         options.names("inputs", inputs),
         options.names("outputs", outputs),
+        options.constant_values(constants),
     )
     others |= {key: options.numbers(key, others.get(key)) for key in ("mean", "std")}
     others |= {key: options.names(key, others.get(key)) for key in ("cpu", "keep_float")}
@@ -79,6 +92,7 @@ def make_options(
     others["op_precision"] = options.lowercase(
         options.by_name("op_precision", others.get("op_precision"), '{"Softmax": "float32"}')
     )
+    others["state"] = options.by_name("state", others.get("state"), '{"h": "h_next"}')
     others["labels"] = options.class_names(others.get("labels"))
     others["sram_budget"] = options.byte_count("sram_budget", others.get("sram_budget"))
     return options.Options(get_target(target), cut, progress=progress or (lambda _: None), **others)

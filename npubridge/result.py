@@ -1,6 +1,7 @@
 """What a conversion returns."""
 
 import os
+import threading
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
@@ -22,6 +23,7 @@ class Result:
     def __init__(self, tflite: bytes, report: Report) -> None:
         self.tflite = tflite
         self.report = report
+        self._lock = threading.Lock()  # the interpreter holds one set of tensors
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the file. A failure leaves neither half a file nor a harmed old one."""
@@ -32,7 +34,8 @@ class Result:
         specs = [input_spec(_port(entry)) for entry in self.report.inputs]
         fitted = fit_feed(feeds, specs)
         real = [_port(entry).to_file(fitted[entry.name]) for entry in self.report.inputs]
-        values = run_real(self._session, self.report, real)
+        with self._lock:
+            values = run_real(self._session, self.report, real)
         return {
             entry.name: np.array(_port(entry).from_file(value), order="C")
             for entry, value in zip(self.report.outputs, values, strict=True)

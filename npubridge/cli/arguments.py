@@ -1,6 +1,7 @@
 """The flags that commands share, and what they do."""
 
 import argparse
+import json
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,7 +14,15 @@ if TYPE_CHECKING:
 
 _PASSED_ON = (
     *("precision", "inputs", "outputs", "mean", "std"),
-    *("cpu", "keep_float", "min_subgraph_size", "strict", "weight_bits", "sram_budget"),
+    *(
+        "cpu",
+        "keep_float",
+        "min_subgraph_size",
+        "strict",
+        "weight_bits",
+        "sram_budget",
+        "split_outputs",
+    ),
 )
 
 
@@ -72,15 +81,31 @@ def add_model(parser: argparse.ArgumentParser) -> None:
         "--shape",
         action="append",
         default=[],
-        metavar="NAME=1,3,224,224",
-        help="fix a dynamic input",
+        metavar="[NAME=]1,3,224,224",
+        help="fix the open axes of an input",
     )
+    add(
+        "--constant",
+        "--constants",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="fold an input away; the value is a number, a list such as 1,2,3, or a .npy file",
+    )
+    add(
+        "--state",
+        action="append",
+        default=[],
+        metavar="INPUT=OUTPUT",
+        help="an input that takes this output of the step before",
+    )
+    add("--split-outputs", action="store_true", help="return unlike parts of an output separately")
     add("--io-layout", action="append", metavar="[NAME=]LAYOUT", help="source (default) or nhwc")
     add(
         "--io-dtype",
         action="append",
         metavar="[NAME=]TYPE",
-        help="float32 (default), float16, int8 or uint8",
+        help="float32 (default), float16, int8, uint8 or int16; int32 for integers",
     )
     add("--mean", type=numbers, metavar="R,G,B", help="subtracted from pixels of 0 to 255")
     add("--std", type=numbers, metavar="R,G,B", help="what they are then divided by")
@@ -141,13 +166,30 @@ def load_plugins(parsed: argparse.Namespace) -> None:
 def model_keywords(parsed: argparse.Namespace) -> dict[str, Any]:
     """The flags of `add_model` as arguments of `convert_subgraph`."""
     keywords = {key: getattr(parsed, key) for key in _PASSED_ON}
-    keywords["shapes"] = _by_name("--shape", parsed.shape)
+    keywords["shapes"] = _by_name("--shape", [s if "=" in s else f"={s}" for s in parsed.shape])
+    keywords["state"] = _by_name("--state", parsed.state)
+    constants = _by_name("--constant", parsed.constant)
+    keywords["constants"] = {name: _constant(name, text) for name, text in constants.items()}
     keywords["op_precision"] = _by_name("--op-precision", parsed.op_precision)
     for key in ("io_layout", "io_dtype"):
         if given := getattr(parsed, key):
             for_all = len(given) == 1 and "=" not in given[0]
             keywords[key] = given[0] if for_all else _by_name(f"--{key.replace('_', '-')}", given)
     return keywords
+
+
+def _constant(name: str, text: str) -> Any:
+    import numpy as np
+
+    try:
+        if text.lower().endswith(".npy"):
+            return np.load(text, allow_pickle=False)
+        values = json.loads(f"[{text.lower()}]")
+    except (EOFError, OSError, ValueError) as error:
+        raise ConversionError(
+            f"--constant {name}={text} is no number, list of numbers or .npy file: {error}."
+        ) from error
+    return values[0] if len(values) == 1 else values
 
 
 def _by_name(flag: str, entries: list[str]) -> dict[str, str]:

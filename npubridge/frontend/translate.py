@@ -1,7 +1,7 @@
 """From the source graph to the IR: which part, at which shapes, and what to say if it fails."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -9,8 +9,12 @@ from npubridge import limits
 from npubridge.errors import ConversionError, UnsupportedNodesError
 from npubridge.frontend.graph import Declaration, Graph
 from npubridge.frontend.sweep import TYPES, Sweep
+from npubridge.ir.emitter import check_size
 from npubridge.ir.program import Program, upstream
-from npubridge.ir.tensor import Shape, Tensor
+from npubridge.ir.tensor import Array, Shape, Tensor
+
+# Stands for the name of a model's only input, in `shapes`.
+ONLY_INPUT = ""
 
 
 @dataclass(frozen=True)
@@ -20,11 +24,30 @@ class Cut:
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     inputs: Sequence[str] = ()
     outputs: Sequence[str] = ()
+    constants: Mapping[str, Array] = field(default_factory=dict)  # inputs to fold away
 
     @property
     def is_whole(self) -> bool:
         """The whole graph keeps even the inputs that nothing reads."""
         return not self.inputs and not self.outputs
+
+    def for_graph(self, graph: Graph) -> "Cut":
+        """The cut, with a shape that was given without a name assigned to the only input."""
+        if ONLY_INPUT not in self.shapes:
+            return self
+        shapes = dict(self.shapes)
+        shape = shapes.pop(ONLY_INPUT)
+        names = [name for name in self.inputs or graph._inputs if name not in self.constants]
+        if len(names) != 1:
+            raise ConversionError(
+                f"the shape {list(shape)} needs a name, since the inputs are {names}. "
+                f"Give it as NAME={','.join(map(str, shape))}."
+            )
+        return replace(self, shapes={names[0]: shape, **shapes})
+
+
+def is_fixed(extent: object) -> bool:
+    return isinstance(extent, int | np.integer) and int(extent) > 0
 
 
 def translate(
@@ -64,7 +87,7 @@ def start_sweep(graph: Graph, cut: Cut, lineage: Sequence[str], notes: list[str]
     declared = {
         name: declaration
         for name, declaration in (given | graph._inputs).items()
-        if cut.is_whole or name in sweep.read
+        if (cut.is_whole or name in sweep.read) and name not in cut.constants
     }
     if graph.framework == "paddle":
         # Paddle takes declared extents for hints, and runs a model at others too.
@@ -75,8 +98,39 @@ def start_sweep(graph: Graph, cut: Cut, lineage: Sequence[str], notes: list[str]
         }
     for name, shape in _input_shapes(declared, cut.shapes, notes).items():
         sweep.add_input(name, shape, declared[name].dtype)
+    for name, value in cut.constants.items():
+        fitted = _constant_input(name, value, graph._inputs[name], cut.shapes.get(name))
+        sweep.define(name, sweep.builder.constant(fitted))
     sweep.add_constants()
     return sweep
+
+
+def _constant_input(
+    name: str, value: Array, declaration: Declaration, shape: Sequence[int] | None
+) -> Array:
+    """The value in the input's type and shape. A single number fills the input."""
+    declared = declaration.shape if shape is None else shape
+    with np.errstate(invalid="ignore", over="ignore"):
+        typed = value.astype(declaration.dtype)
+    if typed.dtype.kind in "biu" and (typed != value).any():
+        raise ConversionError(
+            f"`constants` gives {name!r} a value that its type, {declaration.dtype}, cannot hold."
+        )
+    if declared is None:
+        return typed
+    if typed.size == 1 and all(map(is_fixed, declared[1:])):
+        extents = [int(n or 0) if is_fixed(n) else 1 for n in declared]
+        check_size(extents)
+        return np.full(extents, typed.item(), typed.dtype)
+    typed = typed[None] if typed.ndim == len(declared) - 1 else typed
+    if typed.ndim != len(declared) or any(
+        is_fixed(old) and old != new for old, new in zip(declared, typed.shape, strict=True)
+    ):
+        raise ConversionError(
+            f"`constants` gives {name!r} the shape {list(value.shape)}, but the input has "
+            f"{list(declared)}. Give an array of that shape."
+        )
+    return typed
 
 
 def _check_types(tensors: Iterable[Tensor], outputs: Mapping[str, Tensor]) -> None:
@@ -101,6 +155,9 @@ def _check_names(graph: Graph, cut: Cut, outputs: Sequence[str]) -> None:
     ):
         if unknown := [name for name in names if name not in graph._defined]:
             raise ConversionError(f"`{argument}` names {unknown}; the model has no such tensor.")
+    if unknown := [n for n in cut.constants if n not in graph._inputs or n in cut.inputs]:
+        free = [name for name in graph._inputs if name not in cut.inputs]
+        raise ConversionError(f"`constants` names {unknown}, but it can fix only {free}.")
     if unknown := [name for name in cut.shapes if name not in (*graph._inputs, *cut.inputs)]:
         raise ConversionError(
             f"`shapes` names {unknown}, but the inputs are {[*cut.inputs, *graph._inputs]}."
@@ -110,9 +167,6 @@ def _check_names(graph: Graph, cut: Cut, outputs: Sequence[str]) -> None:
 def _input_shapes(
     inputs: Mapping[str, Declaration], shapes: Mapping[str, Sequence[int]], notes: list[str]
 ) -> dict[str, Shape]:
-    def is_fixed(extent: object) -> bool:
-        return isinstance(extent, int | np.integer) and int(extent) > 0
-
     found, problems = {}, []
     for name, declaration in inputs.items():
         declared, shape = declaration.shape, shapes.get(name)

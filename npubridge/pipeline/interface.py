@@ -1,15 +1,104 @@
 """The program as the source defines it, and how the file will hold its inputs and outputs."""
 
+from collections.abc import Mapping
+from dataclasses import replace
+
+from npubridge.errors import ConversionError
 from npubridge.frontend.graph import Graph
 from npubridge.frontend.translate import translate
+from npubridge.ir.builder import Builder
+from npubridge.ir.ops import SPECS
 from npubridge.ir.program import Program
+from npubridge.ir.tensor import Tensor
 from npubridge.layout.boundary import Port
+from npubridge.pipeline.open_axes import with_open_axes_fixed
 from npubridge.pipeline.options import Options
+
+Ports = dict[str, Port]
+_SAME_SHAPE = "Check the pair and `shapes`; a cache that grows must be exported at a fixed length"
 
 
 def source_program(
     graph: Graph, options: Options, notes: list[str]
-) -> tuple[Program, dict[str, Port], dict[str, Port]]:
+) -> tuple[Program, Ports, Ports]:
     """The program that no rule has touched, with its input and output ports."""
-    source = translate(graph, options.cut, options.target._lineage, notes)
-    return source, *options.ports(source)
+    cut = with_open_axes_fixed(graph, options, notes)
+    source = translate(graph, cut, options.target._lineage, notes)
+    source = _with_int32_ports(source, options)
+    inputs, outputs = options.ports(source)
+    return source, _with_state(inputs, outputs, options), outputs
+
+
+def _with_int32_ports(program: Program, options: Options) -> Program:
+    b, inputs, outputs = Builder(), dict(program.inputs), {}
+    for name, old in program.inputs.items():
+        if _becomes_int32(name, old, options.io_dtype):
+            inputs[name] = Tensor("input", old.shape, "int32", attrs=old.attrs)
+            _read_instead(program, old, inputs[name], name)
+    for name, tensor in program.outputs.items():
+        if _becomes_int32(name, tensor, options.io_dtype):
+            b._sources = tensor.sources or (name,)
+            is_widened = tensor.op == "cast" and tensor.inputs[0].dtype == "int32"
+            tensor = tensor.inputs[0] if is_widened else b.cast(tensor, "int32")
+        outputs[name] = tensor
+    return Program(inputs, outputs)
+
+
+def _becomes_int32(name: str, tensor: Tensor, io_dtype: str | Mapping[str, str]) -> bool:
+    if isinstance(io_dtype, str):
+        return io_dtype == "int32" and tensor.dtype == "int64"
+    if io_dtype.get(name) == "int32" and tensor.dtype == "float32":
+        raise ConversionError(
+            f"{name!r} holds real numbers, and int32 is for integers such as token ids. "
+            "Choose float32, float16, int8, uint8 or int16 for it in `io_dtype`."
+        )
+    return io_dtype.get(name) == "int32" and tensor.dtype != "int32"
+
+
+def _read_instead(program: Program, old: Tensor, narrow: Tensor, name: str) -> None:
+    """Replace `old` by its int32 form, with a cast back only for ops that need the old type."""
+    b, pending = Builder(), [(old, narrow)]
+    while pending:
+        old, narrow = pending.pop()
+        b._sources = (name,)
+        widened = b.cast(narrow, old.dtype)
+        if old.readers:
+            program.replace(old, widened)
+        for reader in widened.readers:
+            b._sources = reader.sources
+            if reader.op == "cast":
+                program.replace(reader, b.cast(narrow, reader.dtype))
+            elif reader.op == "gather" and reader.inputs[0] is not widened:
+                program.replace(reader, b.like(reader, reader.inputs[0], narrow))
+            elif reader.op in SPECS and SPECS[reader.op].moves_only and len(reader.inputs) == 1:
+                pending.append((reader, b.like(reader, narrow)))
+
+
+def _with_state(inputs: Ports, outputs: Ports, options: Options) -> Ports:
+    """The input ports, each state with the output whose bytes a device copies into it."""
+    tied = dict(inputs)
+    for name, fed_by in options.state.items():
+        if name not in inputs or fed_by not in outputs:
+            raise ConversionError(
+                f"`state` ties {name!r} to {fed_by!r}, but the inputs are {list(inputs)} and the "
+                f"outputs are {list(outputs)}. Give it as {{input: output}}."
+            )
+        # A state holds no pixels, even where it looks like an image.
+        port, other = replace(inputs[name], mean=None, std=None), outputs[fed_by]
+        for what, own, others, fix in (
+            ("shape", list(port.source_shape), list(other.source_shape), _SAME_SHAPE),
+            ("type", port.source_dtype, other.source_dtype, "Check which output feeds it"),
+            ("type", port.dtype, other.dtype, "Give both the same `io_dtype`"),
+            ("layout", _layout(port), _layout(other), "Give both the same `io_layout`"),
+        ):
+            if own != others:
+                raise ConversionError(
+                    f"the state {name!r} has the {what} {own}, but the output {fed_by!r} that "
+                    f"feeds it has {others}. {fix}."
+                )
+        tied[name] = replace(port, state=fed_by)
+    return tied
+
+
+def _layout(port: Port) -> str:
+    return "nhwc" if port.nhwc else "source"

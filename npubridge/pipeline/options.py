@@ -12,17 +12,19 @@ from typing import Any
 import numpy as np
 
 from npubridge.errors import ConversionError
-from npubridge.frontend.translate import Cut
+from npubridge.frontend.translate import ONLY_INPUT, Cut
 from npubridge.ir.program import Program
-from npubridge.ir.tensor import Tensor
+from npubridge.ir.tensor import Array, Tensor
 from npubridge.layout.boundary import Port, channel_axis
+from npubridge.samples.batches import detached
+from npubridge.samples.feeds import Samples
 from npubridge.targets.target import PRECISIONS, Target
 
 EFFORTS = ("fast", "balanced", "best")
 # Presets choose a type for each op, so no target lists them among its precisions.
 _PRESETS = ("mixed", "dynamic")
 _LAYOUTS = ("source", "nhwc")
-_DTYPES = ("float32", "float16", "int8", "uint8")
+_DTYPES = ("float32", "float16", "int8", "uint8", "int16", "int32")
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,10 @@ class Options:
     weight_bits: int = 8
     labels: tuple[str, ...] = ()
     sram_budget: int | None = None  # bytes
+    state: Mapping[str, str] = field(default_factory=dict)
+    split_outputs: bool = False
+    # The start of the calibration samples, which can be read again and again.
+    first_samples: Samples | None = None
 
     def __post_init__(self) -> None:
         _require_among("precision", self.precision, (*PRECISIONS, *_PRESETS))
@@ -76,6 +82,13 @@ class Options:
             is_unset = value is None and argument != "min_subgraph_size"
             if not is_unset and not (isinstance(value, Real) and math.isfinite(value)):
                 raise ConversionError(f"`{argument}` must be one finite number, not {value!r}.")
+        fed_by = list(self.state.values())
+        if not all(isinstance(name, str) and fed_by.count(name) == 1 for name in fed_by):
+            raise ConversionError(
+                f"`state` must give each input the name of an output of its own, not {self.state}."
+            )
+        if both := [name for name in self.state if name in self.cut.constants]:
+            raise ConversionError(f"both `state` and `constants` name {both}. Choose one.")
         if not callable(self.progress):
             raise ConversionError("`progress` must be a function that takes a line, such as print.")
 
@@ -101,7 +114,7 @@ class Options:
                     "Leave it out of `io_layout`."
                 )
         dtype = dtype if isinstance(dtype, str) else dtype.get(name, "float32")
-        dtype = dtype if tensor.dtype == "float32" else tensor.dtype
+        dtype = dtype if tensor.dtype == "float32" and dtype != "int32" else tensor.dtype
         nhwc = layout == "nhwc" and tensor.rank == 4
         takes_pixels = (
             is_input and (tensor.dtype, dtype) == ("float32", "uint8") and tensor.rank in (3, 4)
@@ -158,6 +171,18 @@ def by_name(argument: str, given: Any, example: str) -> dict[str, Any]:
     return dict(given)
 
 
+def constant_values(given: Any) -> dict[str, Array]:
+    found = {}
+    for name, value in by_name("constants", given, '{"rate": 16000}').items():
+        try:
+            found[name] = np.array(detached(value))
+        except ValueError:  # ragged
+            found[name] = np.array(None)
+        if found[name].dtype.kind not in "biuf" or np.isnan(found[name]).any():
+            raise ConversionError(f"`constants` must give {name!r} numbers, not {value!r}.")
+    return found
+
+
 def byte_count(argument: str, given: Any) -> int | None:
     """A number of bytes, or text such as 512K or 2MiB. As for memory chips, K is 1024."""
     if given is None:
@@ -197,11 +222,13 @@ def class_names(given: Iterable[str] | str | os.PathLike[str] | None) -> tuple[s
     return listed
 
 
-def shapes_by_name(given: Mapping[str, Sequence[int] | str] | None) -> dict[str, Sequence[int]]:
-    """Shapes may also be written as 1x3x224x224 or 1,3,224,224."""
+def shapes_by_name(given: Any) -> dict[str, Sequence[int]]:
+    """Shapes may be written as 1x3x224x224 or 1,3,224,224, and a single one needs no name."""
     found: dict[str, Sequence[int]] = {}
     try:
-        for name, shape in (given or {}).items():
+        for name, shape in (
+            given if isinstance(given, Mapping) else {ONLY_INPUT: given} if given else {}
+        ).items():
             if isinstance(shape, str):
                 shape = [int(n) for n in shape.lower().strip("[]() ").replace("x", ",").split(",")]
             found[name] = tuple(shape)

@@ -1,22 +1,68 @@
 """The user's samples as feeds of the file, and what looks wrong with them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+import numpy as np
+
+from npubridge.errors import ConversionError
+from npubridge.ir.interpret import interpret
+from npubridge.ir.tensor import Array
 from npubridge.pipeline.options import Options
 from npubridge.pipeline.prepare import Prepared
 from npubridge.quantize.taps import Feed
 from npubridge.result import input_spec
+from npubridge.samples.batches import peek
 from npubridge.samples.feeds import Samples, read_samples
+from npubridge.samples.shapes import glimpses
 
 _ENOUGH_SAMPLES = 16
 
 
 def file_feeds(model: Prepared, options: Options, samples: Samples) -> Iterator[Feed]:
-    """Real values in the file's layouts, in the order of its inputs."""
+    """Real values in the file's layouts, in the order of its inputs.
+
+    A state that the samples leave out is the one that the float model gave for the frame before.
+    """
     ports = model.inputs.values()
-    specs = [input_spec(port) for port in ports]
-    feeds = read_samples(samples, specs, mean=options.mean, std=options.std, bgr=options.bgr)
+    carried = {port.name: port.state for port in ports if port.state}
+    if carried:
+        start, samples = peek(samples)
+        given = glimpses(start, [port.name for port in ports if not port.state])
+        carried = {name: output for name, output in carried.items() if name not in given}
+    specs = [input_spec(port) for port in ports if port.name not in carried]
+    if not specs:
+        raise ConversionError(
+            "every input is a state or a constant, so there are no frames to calibrate on. "
+            "Give the states themselves as samples, by name."
+        )
+    feeds: Iterable[Mapping[str, Array]] = read_samples(
+        samples,
+        specs,
+        mean=options.mean,
+        std=options.std,
+        bgr=options.bgr,
+        ignored=options.cut.constants,
+    )
+    if carried:
+        feeds = _with_own_state(model, carried, feeds)
     return ([port.to_file(feed[port.name]) for port in ports] for feed in feeds)
+
+
+def _with_own_state(
+    model: Prepared, carried: Mapping[str, str], frames: Iterable[Mapping[str, Array]]
+) -> Iterator[Mapping[str, Array]]:
+    ports = [model.inputs[name] for name in carried]
+    state = {port.name: np.zeros(port.source_shape, port.source_dtype) for port in ports}
+    for index, frame in enumerate(frames):
+        if lost := [name for name, value in state.items() if not np.isfinite(value).all()]:
+            raise ConversionError(
+                f"the state {lost[0]!r} holds NaN or infinity after frame {index - 1}. Check the "
+                "pairs in `state` and the frames' scale, or give the state in the samples too."
+            )
+        feed = {**frame, **state}
+        yield feed
+        results = interpret(model.source, feed)
+        state = {name: results[output] for name, output in carried.items()}
 
 
 def sample_warnings(

@@ -34,16 +34,16 @@ class StoredArray:
             else:
                 header = npy_format.read_array_header_2_0(stream)
             self.shape: tuple[int, ...] = header[0]
-            self._column_major, self._dtype = header[1:]
+            self._column_major, self.dtype = header[1:]
             self._start = stream.tell()
-            if self._dtype.hasobject:
+            if self.dtype.hasobject:
                 raise ConversionError(
                     f"{label} holds pickled Python objects, which are never loaded. "
                     "Stack the samples into one numeric array and save that."
                 )
-            if min(self.shape, default=0) < 0 or not self._dtype.itemsize:
-                raise ValueError(f"its header states shape {self.shape} and type {self._dtype}")
-            needed = self._start + math.prod(self.shape) * self._dtype.itemsize
+            if min(self.shape, default=0) < 0 or not self.dtype.itemsize:
+                raise ValueError(f"its header states shape {self.shape} and type {self.dtype}")
+            needed = self._start + math.prod(self.shape) * self.dtype.itemsize
             if size < needed:
                 raise ValueError(f"truncated: {size} of {needed} bytes")
 
@@ -61,13 +61,13 @@ class StoredArray:
         self, length: int, count: int, rest: list[int]
     ) -> Iterator[np.ndarray]:
         # Each sample is spread over the whole file, so every bufferful takes a pass of its own.
-        capacity = _COLUMN_MAJOR_BUFFER_BYTES // self._dtype.itemsize
+        capacity = _COLUMN_MAJOR_BUFFER_BYTES // self.dtype.itemsize
         elements = math.prod(rest)
         per_pass = length * max(1, capacity // (elements * length))
         per_read = max(1, capacity // count)
         for first in range(0, count, per_pass):
             self._stream.seek(self._start)
-            gathered = np.empty((elements, min(per_pass, count - first)), self._dtype)
+            gathered = np.empty((elements, min(per_pass, count - first)), self.dtype)
             for element in range(0, elements, per_read):
                 part = gathered[element : element + per_read]
                 part[:] = self._read(len(part), count)[:, first : first + per_pass]
@@ -76,8 +76,8 @@ class StoredArray:
                 yield samples[start : start + length]
 
     def _read(self, *shape: int) -> np.ndarray:
-        data = self._stream.read(math.prod(shape) * self._dtype.itemsize)
-        return np.frombuffer(data, self._dtype).reshape(shape)
+        data = self._stream.read(math.prod(shape) * self.dtype.itemsize)
+        return np.frombuffer(data, self.dtype).reshape(shape)
 
 
 @contextmanager

@@ -2,26 +2,21 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from npubridge.errors import ConversionError
 from npubridge.samples.array_files import StoredArray, open_npy, open_npz
+from npubridge.samples.batches import by_name, detached, is_stream, is_torch_tensor, only_input
 from npubridge.samples.images import IMAGE_CHANNELS, read_images
 
-Samples: TypeAlias = (
-    ArrayLike
-    | Mapping[str, ArrayLike]
-    | Iterable[ArrayLike | Mapping[str, ArrayLike]]
-    | str
-    | os.PathLike[str]
-)
+Samples: TypeAlias = ArrayLike | Mapping[str, ArrayLike] | Iterable[Any] | str | os.PathLike[str]
 
 _RANDOM_FEEDS = 8
 _FORMS = (
@@ -46,16 +41,19 @@ def read_samples(
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
     bgr: bool = False,
+    ignored: Collection[str] = (),
 ) -> Iterator[dict[str, np.ndarray]]:
     """Yield fresh, contiguous feeds with the shapes and types of `inputs`, reading `source` once.
 
     Samples are regrouped into the model's batch size; a short last batch repeats its own samples.
-    `mean`, `std` and `bgr` apply to a folder of images only.
+    `mean`, `std` and `bgr` apply to a folder of images only. The samples may also hold the
+    names in `ignored`.
     """
     batches = [_Batcher(spec) for spec in inputs]
     is_empty = True
     for chunk in _chunks(source, inputs, mean, std, bgr):
-        for blocks in zip(*(rows.blocks() for rows in _rows_by_input(chunk, inputs)), strict=True):
+        by_input = _rows_by_input(chunk, inputs, ignored)
+        for blocks in zip(*(rows.blocks() for rows in by_input), strict=True):
             is_empty = False
             for batch, block in zip(batches, blocks, strict=True):
                 batch.add(block)
@@ -89,29 +87,40 @@ def _chunks(
     bgr: bool,
 ) -> Iterator[object]:
     """Yield the source as arrays or dicts of arrays, each with any number of samples."""
-    if isinstance(source, str) and source == "random":
+    if is_random(source):
         yield from _random_feeds(inputs)
-    elif isinstance(source, str | os.PathLike):
+    elif isinstance(source, str | os.PathLike) and os.path.isdir(source):
+        only_input([spec.name for spec in inputs], "A folder of images")
+        (spec,) = inputs
+        if spec.dtype == np.uint8 and mean is None and std is None:
+            mean, std = [0], [1]  # Such a model takes raw pixels: nothing is left to guess.
+        yield from read_images(Path(source), spec.name, spec.shape, mean=mean, std=std, bgr=bgr)
+    else:
+        yield from stored_chunks(source, len(inputs))
+
+
+def is_random(source: object) -> bool:
+    return isinstance(source, str) and source == "random"
+
+
+def stored_chunks(source: Any, inputs: int) -> Iterator[object]:
+    """The chunks of samples that are arrays already, for a model with this many inputs."""
+    if isinstance(source, str | os.PathLike):
         path = Path(source)
         if not os.path.exists(source):  # Unlike Path, this does not take "" for ".".
             raise ConversionError(f"The samples {os.fspath(source)!r} do not exist. {_FORMS}")
-        if path.is_dir():
-            spec = _only_input(inputs, "A folder of images")
-            if spec.dtype == np.uint8 and mean is None and std is None:
-                mean, std = [0], [1]  # Such a model takes raw pixels: nothing is left to guess.
-            yield from read_images(path, spec.name, spec.shape, mean=mean, std=std, bgr=bgr)
-        elif path.suffix.lower() == ".npy":
+        if path.suffix.lower() == ".npy":
             with open_npy(path) as array:
                 yield array
         elif path.suffix.lower() == ".npz":
             with open_npz(path) as arrays:
                 # "arr_0" is what numpy.savez calls an array that was given no name.
-                yield arrays["arr_0"] if list(arrays) == ["arr_0"] and len(inputs) == 1 else arrays
+                yield arrays["arr_0"] if list(arrays) == ["arr_0"] and inputs == 1 else arrays
         else:
             raise ConversionError(f"Samples cannot be read from the file {path}. {_FORMS}")
     elif isinstance(source, Mapping) or hasattr(source, "__array__"):
         yield source
-    elif isinstance(source, Iterable) and not isinstance(source, bytes):
+    elif is_stream(source):
         yield from source
     else:
         raise ConversionError(f"Samples cannot be of type {type(source).__name__}. {_FORMS}")
@@ -129,37 +138,31 @@ def _random_feeds(inputs: Sequence[InputSpec]) -> Iterator[dict[str, np.ndarray]
         }
 
 
-def _only_input(inputs: Sequence[InputSpec], form: str) -> InputSpec:
-    if len(inputs) != 1:
-        raise ConversionError(
-            f"{form} can feed only one input, but the model has {[spec.name for spec in inputs]}. "
-            "Give a dict or a .npz file with an array for each name."
-        )
-    return inputs[0]
-
-
-def _arrays_by_input(chunk: object, inputs: Sequence[InputSpec]) -> list[np.ndarray | StoredArray]:
-    if not isinstance(chunk, Mapping):
-        chunk = {_only_input(inputs, "An array without a name").name: chunk}
+def _arrays_by_input(
+    chunk: object, inputs: Sequence[InputSpec], ignored: Collection[str] = ()
+) -> list[np.ndarray | StoredArray]:
     names = [spec.name for spec in inputs]
-    faults = [f"{name!r} is missing" for name in names if name not in chunk]
-    faults += [f"{name!r} is not an input" for name in chunk if name not in names]
+    values = by_name(chunk, names, ignored)
+    faults = [f"{name!r} is missing" for name in names if name not in values]
+    # A DataLoader's dict holds labels and the like beside the inputs.
+    if faults or not any(map(is_torch_tensor, values.values())):
+        faults += [f"{name!r} is not an input" for name in values if name not in names]
     if faults:
         raise ConversionError(
             f"The names of the samples do not fit: {', '.join(faults)}. "
             f"Give one array for each of {names}."
         )
-    arrays = []
-    for name in names:
-        try:
-            value = chunk[name]
-            arrays.append(value if isinstance(value, StoredArray) else np.asarray(value))
-        except (RuntimeError, TypeError, ValueError) as error:
-            raise ConversionError(
-                f"The samples for input {name!r} are not an array ({error}). "
-                "Give numeric arrays of one shape, without labels."
-            ) from error
-    return arrays
+    return [as_array(name, values[name]) for name in names]
+
+
+def as_array(name: str, value: object) -> np.ndarray | StoredArray:
+    try:
+        return value if isinstance(value, StoredArray) else np.asarray(detached(value))
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise ConversionError(
+            f"The samples for input {name!r} are not an array ({error}). "
+            "Give numeric arrays of one shape, without labels."
+        ) from error
 
 
 class _Rows:
@@ -205,8 +208,10 @@ class _Rows:
             yield block.reshape(-1, *self._entry).transpose(self._axes)
 
 
-def _rows_by_input(chunk: object, inputs: Sequence[InputSpec]) -> list[_Rows]:
-    arrays = _arrays_by_input(chunk, inputs)
+def _rows_by_input(
+    chunk: object, inputs: Sequence[InputSpec], ignored: Collection[str]
+) -> list[_Rows]:
+    arrays = _arrays_by_input(chunk, inputs, ignored)
     by_input = [_Rows(array, spec) for array, spec in zip(arrays, inputs, strict=True)]
     if len({rows.feeds for rows in by_input}) > 1:
         counts = ", ".join(

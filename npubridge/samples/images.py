@@ -1,18 +1,22 @@
 """A folder of images as samples for one image input."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from npubridge.errors import ConversionError
 
 IMAGE_CHANNELS = (1, 3)
 
 _SUFFIXES_BY_FORMAT = {
+    "AVIF": (".avif",),
     "BMP": (".bmp",),
     "GIF": (".gif",),
+    "HEIF": (".heic", ".heif"),
     "JPEG": (".jpg", ".jpeg", ".jfif"),
     "PNG": (".png",),
     "PPM": (".pbm", ".pgm", ".pnm", ".ppm"),
@@ -20,6 +24,7 @@ _SUFFIXES_BY_FORMAT = {
     "WEBP": (".webp",),
 }
 _SUFFIXES = [suffix for suffixes in _SUFFIXES_BY_FORMAT.values() for suffix in suffixes]
+_SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations
 _USUAL_CHOICES = """The model's input is (pixel - mean) / std, with pixels in 0..255. Usual choices:
   ImageNet    mean 123.675,116.28,103.53   std 58.395,57.12,57.375
   -1 to 1     mean 127.5                   std 127.5
@@ -43,7 +48,7 @@ def read_images(
     channels_first = _has_channels_first(name, shape)
     height, width, channels = (*shape[2:], shape[1]) if channels_first else shape[1:]
     offset, divisor = _normalisation(mean, std, channels)
-    paths = list(_image_paths(folder, visited=set()))
+    paths = list(image_paths(folder, visited=set()))
     if not paths:
         raise ConversionError(
             f"{folder} holds no images ({', '.join(_SUFFIXES)}). "
@@ -53,6 +58,18 @@ def read_images(
         pixels = _read_pixels(path, height, width, channels)
         sample = ((pixels[..., ::-1] if bgr else pixels) - offset) / divisor
         yield sample.transpose(2, 0, 1) if channels_first else sample
+
+
+def common_size(folder: Path) -> tuple[int, int] | None:
+    """The height and width of the upright images, if they all have the same."""
+    sizes = set()
+    for path in image_paths(folder, visited=set()):
+        with _opened(path) as image:
+            is_sideways = image.getexif().get(ExifTags.Base.Orientation) in _SIDEWAYS
+            sizes.add(image.size if is_sideways else (image.height, image.width))
+        if len(sizes) > 1:
+            return None
+    return sizes.pop() if sizes else None
 
 
 def _has_channels_first(name: str, shape: tuple[int, ...]) -> bool:
@@ -101,7 +118,7 @@ def _per_channel(option: str, values: Sequence[float], channels: int) -> np.ndar
     return array
 
 
-def _image_paths(folder: Path, visited: set[Path]) -> Iterator[Path]:
+def image_paths(folder: Path, visited: set[Path]) -> Iterator[Path]:
     visited.add(folder.resolve())  # A link may lead back to a parent.
     try:
         entries = sorted(folder.iterdir(), key=lambda entry: entry.name)
@@ -112,20 +129,35 @@ def _image_paths(folder: Path, visited: set[Path]) -> Iterator[Path]:
             continue
         if entry.is_dir():
             if entry.resolve() not in visited:
-                yield from _image_paths(entry, visited)
+                yield from image_paths(entry, visited)
         elif entry.suffix.lower() in _SUFFIXES:
             yield entry
 
 
-def _read_pixels(path: Path, height: int, width: int, channels: int) -> np.ndarray:
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    if path.suffix.lower() in _SUFFIXES_BY_FORMAT["HEIF"]:
+        try:
+            import_module("pillow_heif").register_heif_opener()
+        except ImportError as error:
+            raise ConversionError(
+                f"The image {path} is a HEIC photo, which Pillow reads only with a plug-in. "
+                "Run `pip install pillow-heif`, or save the photos as JPEG."
+            ) from error
+    Image.init()
     try:
-        with Image.open(path, formats=list(_SUFFIXES_BY_FORMAT)) as stored:
-            image = _with_8_bits(ImageOps.exif_transpose(stored), stored.format)
-        image = image.convert("RGB" if channels == 3 else "L")
+        with Image.open(path, formats=[f for f in _SUFFIXES_BY_FORMAT if f in Image.OPEN]) as image:
+            yield image
     except Exception as error:  # Pillow's decoders share no exception type.
         raise ConversionError(
             f"The image {path} cannot be read ({error}). Replace it or remove it from the folder."
         ) from error
+
+
+def _read_pixels(path: Path, height: int, width: int, channels: int) -> np.ndarray:
+    with _opened(path) as stored:
+        image = _with_8_bits(ImageOps.exif_transpose(stored), stored.format)
+        image = image.convert("RGB" if channels == 3 else "L")
     resized = image.resize((width, height), Image.Resampling.BILINEAR)
     return np.asarray(resized, np.float32).reshape(height, width, channels)
 

@@ -32,7 +32,7 @@ def unharmed(folder):
         ("-t tpu", "no target 'tpu'"),
         ("-t edgetpu --precision float32", "does not run float32"),
         ("--calibration absent.npy", "absent.npy"),
-        ("--shape 1,3,6,8", "needs a name"),
+        ("--state h", "needs a name"),
         ("--shape image=1,3,x", "shapes"),
         ("--mean a,b", "not numbers"),
         ("--strict", "'wave'"),

@@ -156,7 +156,7 @@ def test_random_samples_are_seeded_and_integers_are_zero():
         (np.array([[0, 256]]), [spec(1, 2, dtype=np.uint8)], "uint8 cannot represent"),
         (np.array([["a", "b"]]), [spec(1, 2)], "real numbers"),
         (np.ones((1, 2), complex), [spec(1, 2)], "real numbers"),
-        ([(ramp(1, 2), 7)], [spec(1, 2)], "not an array"),
+        ([[[0, 1], [2]]], [spec(1, 2)], "not an array"),
         (ramp(2, 3, 5, 4), [spec(1, 3, 4, 5)], r"\[2, 3, 5, 4\] do not fit.*\[N, 3, 4, 5\]"),
         (ramp(2, 3, 4, 5), [spec(1, 4, 5)], "do not fit"),
         (ramp(5), [spec(1, 3, 4, 5)], "do not fit"),

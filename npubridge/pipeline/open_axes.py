@@ -1,0 +1,70 @@
+"""Fixing the input axes that the model leaves open, from the samples."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from npubridge.frontend.graph import Extent, Graph
+from npubridge.frontend.translate import Cut, is_fixed
+from npubridge.pipeline.options import Options
+from npubridge.samples.shapes import Glimpse, filled, glimpses, is_image_folder
+
+
+def with_open_axes_fixed(graph: Graph, options: Options, notes: list[str]) -> Cut:
+    """The cut, with a shape for each input whose open axes `shapes` does not fix."""
+    cut = options.cut.for_graph(graph)
+    fed = [name for name in cut.inputs or graph._inputs if name not in cut.constants]
+    unfixed = {
+        name: declaration.shape
+        for name, declaration in graph._inputs.items()
+        if name not in (*cut.shapes, *cut.constants)
+        and declaration.shape
+        and not all(map(is_fixed, declaration.shape))
+    }
+    if not unfixed:
+        return cut
+    names = [name for name in fed if name not in options.state]
+    if not cut.is_whole and not cut.inputs:
+        needed = graph._needed(cut.outputs, {}) if set(cut.outputs) <= graph._defined else []
+        read = {name for node in needed for name in node._reads()}
+        names = [name for name in names if name in read] or names
+    seen, shapes = glimpses(options.first_samples, names), dict(cut.shapes)
+    for name, declared in unfixed.items():
+        shape = _sampled(declared, seen[name], options) if name in seen else None
+        if shape and shape != _with_batch_of_one(declared):
+            shapes[name] = shape
+            notes.append(f"Input {name!r} takes the shape {list(shape)} from the samples.")
+    for name, declared in unfixed.items():
+        if name in options.state and name not in shapes:
+            shapes[name] = _like_other_inputs(declared, graph, shapes)
+            notes.append(f"The state {name!r} is given the shape {list(shapes[name])}.")
+    return replace(cut, shapes=shapes)
+
+
+def _sampled(
+    declared: Sequence[Extent], given: Glimpse, options: Options
+) -> tuple[int, ...] | None:
+    extents = [int(n or 0) if is_fixed(n) else None for n in declared]
+    if is_image_folder(options.first_samples) and len(extents) == 4:
+        # Images are brought to the input's channels.
+        channels = 1 if 1 in (extents[1], extents[3]) else 3
+        given = Glimpse((1, channels, *given.shape[2:]), np.dtype("float32"), True)
+    return filled(extents, given)
+
+
+def _with_batch_of_one(declared: Sequence[Extent]) -> tuple[Extent, ...]:
+    return declared[0] if is_fixed(declared[0]) else 1, *declared[1:]
+
+
+def _like_other_inputs(
+    declared: Sequence[Extent], graph: Graph, shapes: Mapping[str, Sequence[int]]
+) -> tuple[int, ...]:
+    """A state's open axis is one that another input names too, or else its batch."""
+    named = {
+        axis: extent
+        for name, declaration in graph._inputs.items()
+        for axis, extent in zip(declaration.shape or (), shapes.get(name, ()), strict=False)
+        if isinstance(axis, str)
+    }
+    return tuple(int(n or 0) if is_fixed(n) else named.get(str(n), 1) for n in declared)

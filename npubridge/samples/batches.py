@@ -1,0 +1,73 @@
+"""One item of the user's samples, such as a DataLoader's batch, as values by input name."""
+
+import os
+import sys
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import chain, islice
+from typing import Any
+
+from npubridge.errors import ConversionError
+
+
+def is_stream(source: object) -> bool:
+    """Whether the samples come item by item, as opposed to stacked in arrays or files."""
+    if isinstance(source, str | bytes | os.PathLike | Mapping) or hasattr(source, "__array__"):
+        return False
+    data = sys.modules.get("torch.utils.data")
+    return isinstance(source, Iterable) or bool(data and isinstance(source, data.Dataset))
+
+
+def peek(source: Any) -> tuple[Any, Any]:
+    """The start of the samples, which can be read many times, and all samples with that start."""
+    if not is_stream(source):
+        return source, source
+    # One item only: a generator may refill the same array for the next.
+    items = iter(source)
+    first = list(islice(items, 1))
+    return first, chain(first, items)
+
+
+def by_name(item: object, names: Sequence[str], ignored: Collection[str] = ()) -> Mapping[str, Any]:
+    """The item's values by input name, without its labels. `names` go to unnamed values in turn."""
+    if is_batch(item, len(names)):
+        assert isinstance(item, list | tuple)
+        if isinstance(item[0], Mapping) or is_batch(item[0], len(names)):
+            return by_name(item[0], names, ignored)
+        return dict(zip(names, item, strict=False))
+    if isinstance(item, Mapping):
+        return {name: value for name, value in item.items() if name not in ignored}
+    return {only_input(names, "An array without a name"): item}
+
+
+def is_batch(item: object, inputs: int) -> bool:
+    """Whether the item is a tuple such as (x, y), as opposed to an array written as a list."""
+    if not isinstance(item, list | tuple) or not item:
+        return False
+    first = item[0]
+    if isinstance(first, Mapping) or is_torch_tensor(first) or is_batch(first, inputs):
+        return True
+    shapes = {getattr(each, "shape", None) for each in item}
+    return bool(getattr(first, "shape", ())) and (inputs > 1 or len(shapes) > 1)
+
+
+def only_input(names: Sequence[str], form: str) -> str:
+    if len(names) != 1:
+        raise ConversionError(
+            f"{form} can feed only one input, but the model has {list(names)}. "
+            "Give a dict or a .npz file with an array for each name."
+        )
+    return names[0]
+
+
+def is_torch_tensor(value: object) -> bool:
+    # Whoever holds a tensor has imported torch already.
+    torch = sys.modules.get("torch")
+    return bool(torch and isinstance(value, torch.Tensor))
+
+
+def detached(value: Any) -> Any:
+    """A PyTorch tensor in a form that numpy can read; anything else as it is."""
+    if not is_torch_tensor(value):
+        return value
+    value = value.detach().cpu()
+    return value.float() if value.is_floating_point() and value.element_size() < 4 else value
