@@ -11,6 +11,11 @@ from npubridge.targets.partition import partition
 from npubridge.tflite.model import FileModel
 
 
+def adapted(file: FileModel, options: Options) -> FileModel:
+    """The file in the form that the target's compiler and runtime need."""
+    return file
+
+
 def placement_report(
     model: Prepared, options: Options, file: FileModel, errors: dict[Tensor, tuple[float, float]]
 ) -> Report:

@@ -36,6 +36,12 @@ class Refusal:
     uncertain: bool = False
 
 
+@dataclass(frozen=True)
+class CpuRuntime:
+    name: str
+    has_kernel: Callable[[Operator], bool]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Target:
     """An accelerator. Make your own with `get_target(name).derive(...)`."""
@@ -61,6 +67,8 @@ class Target:
     _tunings: tuple[Rule, ...] = ()
     # Conditions whose failure is only reported as uncertain, since no other form would be safer.
     _caveats: tuple[Constraint, ...] = ()
+    # The runtime that runs what the accelerator leaves, if it has fewer kernels than LiteRT.
+    _cpu: CpuRuntime | None = None
     _mean_keeps_scale: bool = False  # a quantized MEAN is computed at its input's scale
     _ranks_by_op_count: bool = False  # `max_subgraphs` keeps those with most ops, not most work
     _accelerator: str | None = None  # what the compiler builds for, unless told otherwise
@@ -106,6 +114,12 @@ class Target:
     def _is_too_new(self, operator: Operator) -> bool:
         newest = self.newest_runtime
         return newest is not None and needed_runtime(operator.name, operator.version) > newest
+
+    def _can_run(self, operator: Operator) -> bool:
+        """Whether a file with the operator compiles, and runs on the accelerator or the CPU."""
+        if self._is_too_new(operator):
+            return False
+        return not self._cpu or self._cpu.has_kernel(operator) or not self._refusal(operator)
 
     def _refusal(self, operator: Operator) -> Refusal | None:
         """Why the operator cannot, or may not, run on the accelerator; None if it can."""
