@@ -6,12 +6,12 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from npubridge.cli.arguments import numbers, require_distinct
+from npubridge.cli.arguments import add_plugin, load_plugins, numbers, require_distinct
 from npubridge.errors import ConversionError
 from npubridge.files import write_atomically
 
 if TYPE_CHECKING:
-    from npubridge.validation.runner import Suite
+    from npubridge.validation.runner.suite import Suite
 
 
 def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -27,10 +27,13 @@ def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]")
         "--compiled", metavar="TFLITE", help="the model's vendor-compiled file, run in its place"
     )
     add_sample_options(parser, required=True)
+    add_source_options(parser)
     parser.set_defaults(run=_run)
 
 
-def add_sample_options(parser: argparse.ArgumentParser, *, required: bool) -> None:
+def add_sample_options(
+    parser: argparse.ArgumentParser, *, required: bool, default_count: int = 8
+) -> None:
     add = parser.add_argument_group("samples").add_argument
     add(
         "--samples",
@@ -38,22 +41,37 @@ def add_sample_options(parser: argparse.ArgumentParser, *, required: bool) -> No
         required=required,
         help='the source model\'s inputs: .npy, .npz, a folder of images, or "random"',
     )
-    add("--count", metavar="N", type=int, default=8, help="use the first N samples (default: 8)")
+    add(
+        "--count",
+        metavar="N",
+        type=int,
+        help=f"use the first N samples (default: {default_count}; all for a streaming model)",
+    )
     add("--mean", metavar="R,G,B", type=numbers, help="subtracted from the pixels of images")
     add("--std", metavar="R,G,B", type=numbers, help="divides the pixels of images")
     add("--bgr", action="store_true", help="feed images as blue, green, red")
-    add("--source", metavar="MODEL", help="the ONNX or Paddle model, to also report float error")
+    parser.set_defaults(default_count=default_count, source=None)
+
+
+def add_source_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--source", metavar="MODEL", help="the source model, to also report the error against it"
+    )
+    add_plugin(parser)
 
 
 def suite_from(arguments: argparse.Namespace) -> "Suite":
     from npubridge.validation.bundle import make_suite
 
-    if arguments.count < 1:
+    if arguments.count is not None and arguments.count < 1:
         raise ConversionError("--count must be 1 or more.")
+    if arguments.source:
+        load_plugins(arguments)
     suite, warnings = make_suite(
         arguments.file,
         arguments.samples,
         count=arguments.count,
+        default_count=arguments.default_count,
         mean=arguments.mean,
         std=arguments.std,
         bgr=arguments.bgr,
@@ -70,7 +88,7 @@ def _run(arguments: argparse.Namespace) -> int:
 
     output = Path(arguments.output)
     given = (arguments.file, arguments.samples, arguments.compiled, arguments.source)
-    require_distinct(given, [output])
+    require_distinct([*given, *arguments.plugin], [output])
     suite = suite_from(arguments)
     content = pack(suite)
     write_atomically(output, content)

@@ -3,11 +3,11 @@
 import argparse
 from typing import TYPE_CHECKING
 
-from npubridge.cli.bundle import add_sample_options, suite_from
+from npubridge.cli.bundle import add_sample_options, add_source_options, suite_from
 from npubridge.errors import ConversionError
 
 if TYPE_CHECKING:
-    from npubridge.validation.runner import Suite
+    from npubridge.validation.runner.suite import Suite
 
 
 def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -24,10 +24,11 @@ def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]")
 
 
 def _run(command: argparse.Namespace) -> int:
-    from npubridge.validation import runner
+    from npubridge.validation.runner import command as runner
 
     parser = runner.make_parser("npubridge validate")
     add_sample_options(parser, required=False)
+    add_source_options(parser)
     arguments = parser.parse_intermixed_args(command.arguments)
     if arguments.samples is not None:
         if arguments.arrays is not None:
@@ -40,7 +41,7 @@ def _run(command: argparse.Namespace) -> int:
 
 
 def _make_suite(arguments: argparse.Namespace) -> "Suite":
-    from npubridge.validation.runner import SetupError
+    from npubridge.validation.runner.errors import SetupError
 
     try:
         return suite_from(arguments)

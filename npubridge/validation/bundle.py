@@ -6,19 +6,23 @@ import zipfile
 from collections.abc import Sequence
 from dataclasses import asdict
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
 
 from npubridge.errors import ConversionError
-from npubridge.samples.feeds import InputSpec, read_samples
-from npubridge.validation import runner
-from npubridge.validation.runner import Model, Port, Suite
+from npubridge.samples.feeds import read_samples
+from npubridge.validation.ports import source_spec
+from npubridge.validation.runner.errors import SetupError
+from npubridge.validation.runner.interpreter import run_reference
+from npubridge.validation.runner.model import Model, Port, match_ports, read_model
+from npubridge.validation.runner.samples import encode, initial_state, to_steps, with_state
+from npubridge.validation.runner.suite import BUNDLE_VERSION, Suite
+from npubridge.validation.runner.tolerances import measure_rounding
+from npubridge.validation.script import standalone_script
 
 # Python reads a file as source if the zip directory at its end is lost. The open quote stops it
 # there, and the syntax error then shows this line in place of binary noise.
 _PREAMBLE = b"#!/usr/bin/env python3\n'This bundle is cut short or damaged. Copy it again.\n"
-_TO_CHANNELS_FIRST = (0, 3, 1, 2)
 _SUSPICIOUS_CLIPPING = 0.25
 
 
@@ -26,42 +30,54 @@ def make_suite(
     model_path: str,
     samples: str,
     *,
-    count: int,
+    count: int | None,
+    default_count: int,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
     bgr: bool = False,
     compiled_path: str | None = None,
     source_path: str | None = None,
 ) -> tuple[Suite, list[str]]:
-    """Run the first `count` samples on the host. Also returns warnings about them."""
+    """Run the first `count` samples on the host. Also returns warnings about them.
+
+    Without a count, a streaming model runs its whole sequence, and others `default_count` samples.
+    """
     try:
-        model = runner.read_model(model_path)
-        compiled = runner.read_model(compiled_path) if compiled_path else None
+        model = read_model(model_path)
+        compiled = read_model(compiled_path) if compiled_path else None
         if compiled:
-            runner.match_ports(model, compiled)
+            match_ports(model, compiled)
+        given = [port for place, port in enumerate(model.inputs) if place not in model.state]
+        if not given:
+            raise ConversionError(f"every input of {model_path} is state, so no sample feeds it.")
         if mean is None and std is None:
-            mean, std = model.inputs[0].mean, model.inputs[0].std
-        specs = [_spec(port) for port in model.inputs]
+            mean, std = given[0].mean, given[0].std
+        if count is None and not model.state:
+            count = default_count
+        specs = [source_spec(port) for port in given]
         feeds = list(islice(read_samples(samples, specs, mean=mean, std=std, bgr=bgr), count))
-        real = [_stack(port, feeds) for port in model.inputs]
-        inputs = [runner.encode(p, stack) for p, stack in zip(model.inputs, real, strict=True)]
+        real = {port.name: _stack(port, feeds) for port in given}
+        inputs = [
+            encode(port, real[port.name]) if port in given else initial_state(port, len(feeds))
+            for port in model.inputs
+        ]
         expected = _run_reference(model, inputs)
         suite = Suite(
             model,
-            inputs,
+            with_state(model, inputs, expected),
             expected,
-            runner.measure_rounding(model, inputs, expected),
+            measure_rounding(model, inputs, expected),
             model.checksums,
             _run_source(model, source_path, feeds) if source_path else None,
             compiled,
         )
-    except runner.SetupError as error:
+    except SetupError as error:
         raise ConversionError(str(error)) from error
     warnings = [
         f"{share:.0%} of the values for {port.name!r} lie outside the input's range. Samples are "
         "the source model's real inputs, already normalised; only image folders hold pixels."
-        for port, values, stored in zip(model.inputs, real, inputs, strict=True)
-        if (share := _clipped_share(port, values, stored)) > _SUSPICIOUS_CLIPPING
+        for port in given
+        if (share := _clipped_share(port, real[port.name])) > _SUSPICIOUS_CLIPPING
     ]
     return suite, warnings
 
@@ -69,7 +85,7 @@ def make_suite(
 def pack(suite: Suite) -> bytes:
     """The bundle's bytes. Equal suites give equal bytes."""
     manifest = {
-        "version": runner.BUNDLE_VERSION,
+        "version": BUNDLE_VERSION,
         "samples": len(suite.inputs[0]),
         "rounding": [asdict(drift) for drift in suite.rounding or []],
         "checksums": suite.checksums,
@@ -77,7 +93,7 @@ def pack(suite: Suite) -> bytes:
         "compiled": suite.compiled is not None,
     }
     members = {
-        "__main__.py": Path(runner.__file__).read_bytes(),
+        "__main__.py": standalone_script().encode(),
         "manifest.json": json.dumps(manifest).encode(),
         "model.tflite": suite.model.content,
     }
@@ -99,32 +115,23 @@ def pack(suite: Suite) -> bytes:
     return file.getvalue()
 
 
-def _spec(port: Port) -> InputSpec:
-    """The input as the source model has it."""
-    shape, dtype = port.tensor.shape, port.tensor.dtype
-    if port.transposed:
-        shape = tuple(shape[axis] for axis in _TO_CHANNELS_FIRST)
-    is_real = port.tensor.scale or port.mean or "float" in dtype
-    return InputSpec(port.name, shape, np.dtype("float32" if is_real else dtype))
-
-
 def _stack(port: Port, feeds: list[dict[str, np.ndarray]]) -> np.ndarray:
     stack = np.stack([feed[port.name] for feed in feeds])
     return np.ascontiguousarray(np.moveaxis(stack, 2, 4)) if port.transposed else stack
 
 
-def _clipped_share(port: Port, values: np.ndarray, stored: np.ndarray) -> float:
-    if values.dtype.kind != "f" or stored.dtype.kind == "f":
+def _clipped_share(port: Port, values: np.ndarray) -> float:
+    if values.dtype.kind != "f" or "float" in port.tensor.dtype:
         return 0.0
-    limits = np.iinfo(stored.dtype)
-    unclipped = runner.to_steps(port, values)
+    limits = np.iinfo(port.tensor.dtype)
+    unclipped = to_steps(port, values)
     return float(np.mean((unclipped < limits.min - 1) | (unclipped > limits.max + 1)))
 
 
 def _run_reference(model: Model, inputs: list[np.ndarray]) -> list[np.ndarray]:
     try:
-        return runner.run_reference(model, inputs)
-    except runner.SetupError as error:
+        return run_reference(model, inputs)
+    except SetupError as error:
         if not model.custom_ops:
             raise
         raise ConversionError(

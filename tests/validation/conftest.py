@@ -89,7 +89,7 @@ def make_case(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def case(make_case):
-    return make_case(io_layout="nhwc", io_dtype="int8")
+    return make_case(target="apu", io_layout="nhwc", io_dtype="int8")
 
 
 @pytest.fixture
@@ -113,17 +113,29 @@ def validate(cli):
     return run
 
 
+def named_python(variable):
+    if not os.environ.get(variable):
+        pytest.skip(f"{variable} does not name a Python with tflite-runtime")
+    return os.environ[variable]
+
+
 @pytest.fixture
 def board_python():
-    path = os.environ.get("NPUBRIDGE_BOARD_PYTHON")
-    if not path:
-        pytest.skip("NPUBRIDGE_BOARD_PYTHON does not name a Python with tflite-runtime 2.14")
-    return path
+    """A Python with tflite-runtime 2.14."""
+    return named_python("NPUBRIDGE_BOARD_PYTHON")
 
 
-@pytest.fixture(params=["host", "board"])
+@pytest.fixture
+def coral_python():
+    """Python 3.7 with tflite-runtime 2.7."""
+    return named_python("NPUBRIDGE_CORAL_PYTHON")
+
+
+@pytest.fixture(params=["host", "board", "coral"])
 def python(request):
-    return sys.executable if request.param == "host" else request.getfixturevalue("board_python")
+    if request.param == "host":
+        return sys.executable
+    return request.getfixturevalue(f"{request.param}_python")
 
 
 @pytest.fixture

@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from npubridge.validation import runner
+from npubridge.validation.runner.errors import SetupError
+from npubridge.validation.runner.model import Model
 
 PASSED, SETUP_FAILED = 0, 2
 VERSION_1 = Path(__file__).with_name("version_1.pyz")
@@ -33,6 +34,12 @@ def test_a_version_1_bundle_opens(validate):
     assert manifest_of(VERSION_1)["version"] == 1
     assert (status, report["model"], report["samples"]) == (PASSED, "the compiled model", 2)
     assert report["outputs"][0]["float_snr_db"]["device"] > 25
+
+
+def test_todays_script_opens_a_version_1_bundle_on_every_board(python, on_device):
+    script = Path(__file__).parents[2] / "tools" / "validate_on_device.py"
+    status, report = on_device(python, script, VERSION_1)
+    assert (status, report["samples"]) == (PASSED, 2)
 
 
 def test_a_newer_bundle_is_refused(case, repack, validate):
@@ -73,8 +80,8 @@ def test_a_mutated_model_is_read_or_refused():
         mutant = bytearray(content)
         mutant[generator.randrange(len(mutant))] = generator.choice([0, 1, 127, 128, 255])
         try:
-            runner.Model(bytes(mutant), "the model")
-        except runner.SetupError:
+            Model(bytes(mutant), "the model")
+        except SetupError:
             refused += 1
     assert 50 < refused < 450
 

@@ -1,11 +1,13 @@
 """`npubridge bundle`, `npubridge validate` and the stand-alone script."""
 
+import ast
 import io
 import json
 import shutil
 import subprocess
 import sys
 import zipfile
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +15,8 @@ import pytest
 from onnx import helper
 from PIL import Image
 
-from npubridge.validation import runner
+from npubridge.validation.runner.model import read_model
+from npubridge.validation.script import standalone_script
 
 PASSED, SETUP_FAILED = 0, 2
 SCRIPT = Path(__file__).parents[2] / "tools" / "validate_on_device.py"
@@ -29,10 +32,22 @@ def bundled_inputs(bundle):
     return np.load(io.BytesIO(member(bundle, "inputs/0.npy")))
 
 
-def test_there_is_one_runner(case):
-    source = Path(runner.__file__)
-    assert not source.is_symlink()
-    assert SCRIPT.read_bytes() == source.read_bytes() == member(case.bundle, "__main__.py")
+def test_the_script_is_current_and_is_what_bundles_run(case):
+    assert not SCRIPT.is_symlink()
+    assert SCRIPT.read_text() == standalone_script(), "run python -m tools.make_device_script"
+    assert member(case.bundle, "__main__.py").decode() == standalone_script()
+
+
+def test_the_script_is_python_3_7_and_defines_no_name_twice():
+    tree = ast.parse(standalone_script(), feature_version=(3, 7))
+    names = Counter(
+        node.name for node in tree.body if isinstance(node, ast.FunctionDef | ast.ClassDef)
+    )
+    targets = (node.targets[0] for node in tree.body if isinstance(node, ast.Assign))
+    names.update(n.id for target in targets for n in ast.walk(target) if isinstance(n, ast.Name))
+    assert [name for name, count in names.items() if count > 1] == []
+    assert "import npubridge" not in standalone_script()
+    assert "from npubridge." not in standalone_script()
 
 
 def test_the_script_runs_alone_on_a_model_and_arrays(case, python, on_device, tmp_path):
@@ -105,7 +120,7 @@ def test_images_are_normalised_as_asked(case, cli, tmp_path):
     Image.new("RGB", (10, 8), (64, 128, 192)).save(tmp_path / "image.png")
     bundle = tmp_path / "check.pyz"
     cli("bundle", case.model, "--samples", tmp_path, "--mean", "128", "--std", "128", "-o", bundle)
-    tensor = runner.read_model(str(case.model)).inputs[0].tensor
+    tensor = read_model(str(case.model)).inputs[0].tensor
     real = (bundled_inputs(bundle)[0, 0, 0, 0].astype(int) - tensor.zero_point) * tensor.scale
     np.testing.assert_allclose(real, [-0.5, 0, 0.5], atol=tensor.scale)
 
@@ -192,3 +207,38 @@ def test_the_source_fits_a_renamed_nhwc_file(make_case, make_onnx, edit_model, c
     status, report = validate(foreign, "--samples", "random", "--source", case.source)
     assert status == SETUP_FAILED
     assert "omit --source" in report["error"]
+
+
+def test_a_plugin_lets_the_source_hold_a_custom_op(make_case, make_onnx, tmp_path):
+    nodes = [helper.make_node("Tanh", ["image"], ["y"])]
+    custom = make_onnx(nodes, {"image": (1, 3, 8, 10)}, {"y": 1}, {})
+    built_in = make_case(custom)
+    custom.graph.node[0].op_type, custom.graph.node[0].domain = "Squash", "acme"
+    custom.opset_import.append(helper.make_opsetid("acme", 1))
+    (tmp_path / "custom.onnx").write_bytes(custom.SerializeToString())
+    (tmp_path / "plugin.py").write_text(
+        "import npubridge\n"
+        "npubridge.register_converter('Squash', domain='acme')(lambda b, x: b.unary('tanh', x))\n"
+    )
+
+    def run(command, *more):
+        arguments = [built_in.model, "--samples", built_in.samples, *more]
+        start = [sys.executable, "-m", "npubridge", command, "--source", tmp_path / "custom.onnx"]
+        return subprocess.run(
+            [*start, *arguments], cwd=SCRIPT.parents[1], capture_output=True, text=True
+        )
+
+    plugin = ("--plugin", tmp_path / "plugin.py")
+    assert "Squash" in run("validate").stderr
+    assert run("bundle", *plugin, "-o", tmp_path / "check.pyz").returncode == 0
+    report = json.loads(run("validate", *plugin, "--json").stdout)
+    assert report["outputs"][0]["float_snr_db"]["device"] > 30
+
+
+def test_a_file_with_a_zip_of_labels_at_its_end_validates(case, cli, python, on_device, tmp_path):
+    model = Path(shutil.copy(case.model, tmp_path))
+    with zipfile.ZipFile(model, "a") as archive:
+        archive.writestr("labels.txt", "cat\ndog\n")
+    assert cli("bundle", model, "--samples", case.samples, "-o", tmp_path / "c.pyz").status == 0
+    status, report = on_device(python, "c.pyz")
+    assert (status, report["ops"]["status"]) == (PASSED, "agree")

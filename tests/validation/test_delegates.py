@@ -46,7 +46,8 @@ def test_xnnpack_and_none(case, validate):
     assert taken["partitions"] >= 1
     assert "CONV_2D" not in taken["cpu_ops"]
     plain = validate(case.bundle, "--delegate", "none")[1]["delegate"]
-    assert (plain["delegated_ops"], plain["partitions"], plain["cpu_ops"]["CONV_2D"]) == (0, 0, 3)
+    assert (plain["delegated_ops"], plain["partitions"]) == (0, 0)
+    assert sum(plain["cpu_ops"].values()) == plain["ops"] > plain["cpu_ops"]["CONV_2D"] >= 3
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="other builds delegate quantized ops")
@@ -64,7 +65,7 @@ def test_an_external_delegate_runs_its_share(case, delegate, python, on_device):
     taken = report["delegate"]
     assert (status, report["ops"]["status"]) == (PASSED, "agree")
     assert (taken["name"], taken["delegated_ops"], taken["partitions"]) == (str(delegate), 1, 1)
-    assert taken["cpu_ops"]["CONV_2D"] == 3
+    assert taken["cpu_ops"]["CONV_2D"] >= 3
 
 
 def test_a_fault_in_the_delegate_is_located(case, delegate, python, on_device):
@@ -111,7 +112,7 @@ def test_options_without_a_delegate_are_refused(case, validate):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the library has its Linux name")
-def test_an_edgetpu_twin_chooses_its_delegate(compiled_bundle, delegate, python, on_device):
+def test_an_edgetpu_file_chooses_its_delegate(compiled_bundle, delegate, python, on_device):
     place = {"LD_LIBRARY_PATH": str(delegate.parent)}
     status, report = on_device(python, compiled_bundle, *TAKE_CUSTOM_OP, **place)
     assert (status, report["model"]) == (PASSED, "the compiled model")
@@ -125,7 +126,7 @@ def test_a_fault_inside_a_custom_op_cannot_be_located(compiled_bundle, delegate,
     assert "compiled into edgetpu-custom-op" in report["ops"]["reason"]
 
 
-def test_a_twin_is_left_out_only_on_request(compiled_bundle, delegate, validate):
+def test_a_compiled_file_is_left_out_only_on_request(compiled_bundle, delegate, validate):
     assert validate(compiled_bundle, "--delegate", delegate)[0] == SETUP_FAILED
     status, report = validate(compiled_bundle, "--delegate", "none")
     assert (status, report["model"]) == (PASSED, "the bundled model")
@@ -150,7 +151,7 @@ def test_a_compiled_model_cannot_be_bundled_alone(reshape, compiled, cli, tmp_pa
     assert "--compiled" in finished.err
 
 
-def test_the_twin_of_another_model_is_refused(case, compiled, validate):
+def test_the_compiled_file_of_another_model_is_refused(case, compiled, validate):
     status, report = validate(case.bundle, "--compiled", compiled)
     assert status == SETUP_FAILED
     assert "was not compiled from" in report["error"]

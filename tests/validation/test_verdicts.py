@@ -1,12 +1,16 @@
 """Rounding passes; a fault fails and is located."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
-from npubridge.validation import runner
+from npubridge.validation.runner import single_ops
+from npubridge.validation.runner.interpreter import Backend, InterpreterSession
+from npubridge.validation.runner.model import read_model
+from npubridge.validation.runner.samples import arrange, encode
 
 PASSED, SETUP_FAILED, MISMATCH = 0, 2, 3
 
@@ -19,7 +23,7 @@ def test_a_bundle_runs_on_its_own(case, python, on_device):
     latency = report["latency_ms"]
     assert 0 < latency["median"] <= latency["p95"]
     assert latency["warm_up"] > 0
-    assert report["device"]["runtime"].startswith(("ai-edge-litert 2", "tflite-runtime 2.14"))
+    assert report["device"]["runtime"].startswith(("ai-edge-litert ", "tflite-runtime 2."))
 
 
 @pytest.mark.parametrize(
@@ -36,9 +40,38 @@ def test_a_bundle_runs_on_its_own(case, python, on_device):
 )
 def test_every_precision_passes(make_case, options, python, on_device):
     status, report = on_device(python, make_case(**options).bundle)
-    # The board's reference kernels get Ethos-U's per-channel FULLY_CONNECTED wrong.
-    can_judge = options.get("target") != "ethos-u" or "litert" in report["device"]["runtime"]
-    assert (status, report["ops"]["status"]) == (PASSED, "agree" if can_judge else "unavailable")
+    runtime = report["device"]["runtime"]
+    # Ethos-U files have per-channel FULLY_CONNECTED. The boards' reference kernels get it wrong,
+    # and so do the optimized ones of 2.7.
+    is_per_channel = options.get("target") == "ethos-u"
+    if is_per_channel and runtime.endswith(" 2.7.0"):
+        assert status != PASSED
+        assert "is too old for this file" in json.dumps(report)
+    else:
+        can_judge = not is_per_channel or "litert" in runtime
+        assert status == PASSED
+        assert report["ops"]["status"] == ("agree" if can_judge else "unavailable")
+
+
+def test_a_runtime_that_computes_nonsense_is_not_its_own_judge(make_case, coral_python, on_device):
+    per_channel = make_case(target="xnnpack")
+    script = Path(__file__).parents[2] / "tools" / "validate_on_device.py"
+    status, report = on_device(coral_python, script, per_channel.model, per_channel.samples)
+    assert status == SETUP_FAILED
+    assert "needs TensorFlow Lite 2.10 or newer" in report["error"]
+
+
+def test_an_op_version_from_the_future_is_blamed_on_the_runtime(
+    case, edit_model, python, on_device
+):
+    def raise_version(model):
+        model.operatorCodes[0].version = 99
+
+    status, report = on_device(
+        python, case.bundle, "--compiled", edit_model(case.model, raise_version)
+    )
+    assert status == SETUP_FAILED
+    assert "is too old for this file" in report["error"]
 
 
 def test_a_deep_model_passes_though_rounding_adds_up(make_case, validate, corrupt_weight):
@@ -75,7 +108,7 @@ def test_a_weight_changed_inside_the_bundle_is_located(case, corrupt_weight, rep
 
 
 def test_ops_are_judged_a_few_at_a_time(case, corrupt_weight, validate, monkeypatch):
-    monkeypatch.setattr(runner, "_WINDOW_BYTES", 1)
+    monkeypatch.setattr(single_ops, "_WINDOW_BYTES", 1)
     assert validate(case.bundle)[1]["ops"]["status"] == "agree"
     ops = validate(case.bundle, "--compiled", corrupt_weight(case.model, 2))[1]["ops"]
     assert "conv2" in ops["op"]["sources"]
@@ -92,9 +125,9 @@ def test_weights_after_the_flatbuffer_survive_cutting(case, edit_model, validate
                 tail.extend(bytes(buffer.data) + bytes(-buffer.size % 16))
                 buffer.data = None
 
-    twin = edit_model(case.model, move_out)
-    twin.write_bytes(twin.read_bytes().ljust(start, b"\0") + tail)
-    status, report = validate(case.bundle, "--compiled", twin)
+    compiled = edit_model(case.model, move_out)
+    compiled.write_bytes(compiled.read_bytes().ljust(start, b"\0") + tail)
+    status, report = validate(case.bundle, "--compiled", compiled)
     assert (status, report["ops"]["status"]) == (PASSED, "agree")
 
 
@@ -105,28 +138,28 @@ def test_another_converters_file_is_named_by_op_and_tensor(
         model.metadata = model.signatureDefs = None
 
     foreign = edit_model(case.model, strip)
-    twin = corrupt_weight(foreign, 0)
+    compiled = corrupt_weight(foreign, 0)
     # The samples are NCHW, and only their shape says so.
-    status, report = validate(foreign, "--samples", case.samples, "--compiled", twin)
-    model = runner.read_model(str(foreign))
+    status, report = validate(foreign, "--samples", case.samples, "--compiled", compiled)
+    model = read_model(str(foreign))
     op = report["ops"]["op"]
     assert (status, op["type"], op["index"], op["sources"]) == (MISMATCH, "CONV_2D", 0, [])
     assert op["output"] == model.tensors[model.operators[0].outputs[0]].name
 
 
 def test_explicit_options_narrow_the_check(case, corrupt_weight, validate):
-    twin = corrupt_weight(case.model, 2)
-    status, report = validate(case.bundle, "--compiled", twin, "--tolerance", "255")
+    compiled = corrupt_weight(case.model, 2)
+    status, report = validate(case.bundle, "--compiled", compiled, "--tolerance", "255")
     assert (status, report["ops"]) == (PASSED, None)
     assert "is weak" in report["notes"][0]
-    status, report = validate(case.bundle, "--compiled", twin, "--outputs-only")
+    status, report = validate(case.bundle, "--compiled", compiled, "--outputs-only")
     assert (status, report["ops"]) == (MISMATCH, None)
 
 
 def test_errors_are_given_in_steps_and_decibels(case, validate, tmp_path):
-    model = runner.read_model(str(case.model))
-    image = runner.encode(model.inputs[0], runner.arrange(model.inputs[0], case.feeds["image"]))
-    features, scores = runner._Session(model.content, runner._Backend("none")).run_all([image])
+    model = read_model(str(case.model))
+    image = encode(model.inputs[0], arrange(model.inputs[0], case.feeds["image"]))
+    features, scores = InterpreterSession(model, Backend("none")).run_all([image], {})
     wrong = scores.copy()
     wrong[0, 0, 0] += 50 if wrong[0, 0, 0] < 0 else -50
     np.savez(tmp_path / "io.npz", image=image, features=features, scores=wrong)
@@ -143,7 +176,7 @@ def test_errors_are_given_in_steps_and_decibels(case, validate, tmp_path):
 def test_a_float_output_is_measured_in_the_steps_behind_it(make_case, case, validate):
     steps = [
         [output["step"] for output in validate(bundle)[1]["outputs"]]
-        for bundle in (make_case().bundle, case.bundle)
+        for bundle in (make_case(target="apu").bundle, case.bundle)
     ]
     assert steps[0] == pytest.approx(steps[1])
 
