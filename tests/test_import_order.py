@@ -1,30 +1,14 @@
 import ast
+import re
 from pathlib import Path
 
 import npubridge
 
 PACKAGE = Path(npubridge.__file__).parent
 PAGE = Path(__file__).parents[1] / "docs/architecture.md"
-# Each may import only from the rows above its own.
-ORDER = [
-    ("errors", "limits"),
-    ("files", "plugins"),
-    ("ir",),
-    ("tflite", "samples"),
-    ("frontend",),
-    ("converters",),
-    ("fusions",),
-    ("layout",),
-    ("lowering",),
-    ("targets",),
-    ("quantize",),
-    ("report",),
-    ("result",),
-    ("pipeline",),
-    ("api",),
-    ("segments", "validation", "demo"),
-    ("cli",),
-]
+# The manual states the order, as "a < b, c < d". Each may import only from those to its left.
+SHOWN = re.search(r"(?m)^ir <[^`]*", PAGE.read_text())[0]
+ORDER = [re.findall(r"\w+", row) for row in f"errors, limits < files, plugins < {SHOWN}".split("<")]
 ROW = {name: index for index, row in enumerate(ORDER) for name in row}
 
 
@@ -55,9 +39,9 @@ def test_imports_point_one_way():
     assert not backwards
 
 
-def test_the_manual_shows_the_order():
-    shown = " ".join(PAGE.read_text().split())
-    assert " < ".join(", ".join(row) for row in ORDER[2:]) in shown
+def test_no_module_is_over_500_lines():
+    lengths = {path: len(path.read_text().splitlines()) for _, path in modules()}
+    assert {path: length for path, length in lengths.items() if length > 500} == {}
 
 
 def test_the_package_has_few_loose_modules():
