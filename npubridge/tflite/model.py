@@ -42,12 +42,32 @@ class Operator:
         return 0
 
 
+@dataclass(frozen=True)
+class Signature:
+    """How callers know a file: by a key, and by names that stand for those of its ports."""
+
+    key: str = "serving_default"
+    inputs: Mapping[str, str] = field(default_factory=dict)
+    outputs: Mapping[str, str] = field(default_factory=dict)
+
+
 @dataclass
 class FileModel:
     inputs: dict[str, Tensor]
     outputs: dict[str, Tensor]
     operators: list[Operator]
     metadata: dict[str, bytes] = field(default_factory=dict)
+    signature: Signature = Signature()
+
+
+def omitted() -> Tensor:
+    """What stands in the place of an optional operand that an operator does without."""
+    return replace(integers([]), op="omitted")
+
+
+def public_name(aliases: Mapping[str, str], port: str) -> str:
+    """The name that one side of a signature gives to a port."""
+    return next((alias for alias, name in aliases.items() if name == port), port)
 
 
 def operator_of(op: Tensor) -> Operator:

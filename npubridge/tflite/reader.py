@@ -1,8 +1,9 @@
-"""Reading the main subgraph of any converter's .tflite file."""
+"""Reading any converter's .tflite file."""
 
 import math
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +11,8 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from npubridge.errors import ConversionError
-from npubridge.ir.tensor import Array, Quant, Tensor, integers
-from npubridge.tflite.model import FileModel, Operator
+from npubridge.ir.tensor import Array, Quant, Tensor
+from npubridge.tflite.model import FileModel, Operator, omitted
 
 _MAX_RANK = 32  # numpy's
 _OPS, _TYPES, _OPTIONS = (
@@ -23,11 +24,18 @@ _BITS = {np.dtype(code).name: 8 * np.dtype(code).itemsize for code in "?bBhHiIqQ
 
 @dataclass(frozen=True)
 class ReadFile:
-    """Each tensor has its name in `attrs`, and each op has its result's as its source."""
+    """The main subgraph, whose ports have the names of its signature if there is one.
+
+    Each op has its result's name as its source. Each tensor has its `name` in `attrs`, and where
+    they apply its `open_axes`, `is_variable`, `sparsity`, `zero_points` and `channel_axis`.
+    """
 
     model: FileModel
     other_subgraphs: int
     open_inputs: tuple[str, ...]  # those with an axis that may be resized
+    signature_key: str | None
+    other_signatures: tuple[str, ...]
+    subgraph: Callable[[int], FileModel]  # reads any subgraph, by its index
 
 
 def read(content: bytes, label: str) -> ReadFile:
@@ -35,41 +43,63 @@ def read(content: bytes, label: str) -> ReadFile:
         raise ConversionError(
             f"{label} is not a .tflite file. For an ONNX or Paddle model, use `npubridge check`."
         )
-    try:
-        return _read(schema.ModelT.InitFromPackedBuf(content, 0), content)
-    # The generated reader checks nothing, and fails in all these ways.
-    except (struct.error, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise damaged(label, str(error)) from error
+    with _refusing_damage(label):
+        _check_counts(schema.Model.GetRootAs(content), len(content))
+        root = schema.ModelT.InitFromPackedBuf(content, 0)
+        if not root.subgraphs:
+            raise ValueError("it has no graph")
+        buffers = [_buffer(table, content) for table in root.buffers or [schema.BufferT()]]
+        signatures = root.signatureDefs or ()
+        main = next((each for each in signatures if each.subgraphIndex == 0), None)
+        model = _subgraph(root, 0, buffers, main)
+        for entry in root.metadata or ():
+            model.metadata[_text(entry.name)] = _at(buffers, entry.buffer).tobytes()
+
+    def subgraph(index: int) -> FileModel:
+        with _refusing_damage(label):
+            return _subgraph(root, index, buffers, None)
+
+    return ReadFile(
+        model,
+        len(root.subgraphs) - 1,
+        tuple(name for name, tensor in model.inputs.items() if tensor.attrs["open_axes"]),
+        main and _text(main.signatureKey),
+        tuple(_text(each.signatureKey) for each in signatures if each is not main),
+        subgraph,
+    )
 
 
 def damaged(label: str, cause: str) -> ConversionError:
     return ConversionError(f"{label} is damaged or cut short: {cause}. Convert or copy it again.")
 
 
-def _read(root: Any, content: bytes) -> ReadFile:
-    if not root.subgraphs:
-        raise ValueError("it has no graph")
-    graph = root.subgraphs[0]
-    buffers = [_buffer(table, content) for table in root.buffers or [schema.BufferT()]]
+@contextmanager
+def _refusing_damage(label: str) -> Iterator[None]:
+    try:
+        yield
+    # The generated reader checks nothing, and fails in all these ways.
+    except (struct.error, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise damaged(label, str(error)) from error
+
+
+def _check_counts(root: Any, size: int) -> None:
+    """Entries may share one table, so a small file could otherwise unpack to any size."""
+    graphs = map(root.Subgraphs, range(root.SubgraphsLength()))
+    if 8 * sum(graph.TensorsLength() + graph.OperatorsLength() for graph in graphs) > size:
+        raise ValueError("it lists more tensors and operators than it has room for")
+
+
+def _subgraph(root: Any, index: int, buffers: list[Array], signature: Any) -> FileModel:
+    graph = _at(root.subgraphs, index)
     tensors = [_tensor(table, buffers) for table in graph.tensors or ()]
     for tensor, table in zip(tensors, graph.tensors or (), strict=True):
         _add_block_scales(tensor, table.quantization, tensors)
-    signature = next((s for s in root.signatureDefs or () if s.subgraphIndex == 0), None)
     inputs = _ports(graph.inputs, signature and signature.inputs, tensors)
     outputs = _ports(graph.outputs, signature and signature.outputs, tensors)
     operators = [_operator(table, root.operatorCodes, tensors) for table in graph.operators or ()]
-    states = {t for t, table in zip(tensors, graph.tensors or (), strict=True) if table.isVariable}
+    states = [tensor for tensor in tensors if tensor.attrs["is_variable"]]
     _check_order(operators, {*inputs.values(), *states}, list(outputs.values()))
-    metadata = {
-        _text(entry.name): _at(buffers, entry.buffer).tobytes() for entry in root.metadata or ()
-    }
-    open_inputs = tuple(
-        name
-        for name, index in zip(inputs, _list(graph.inputs), strict=True)
-        if -1 in _list(graph.tensors[index].shapeSignature)
-    )
-    model = FileModel(inputs, outputs, operators, metadata)
-    return ReadFile(model, len(root.subgraphs) - 1, open_inputs)
+    return FileModel(inputs, outputs, operators)
 
 
 def _list(vector: Array | None) -> list[Any]:
@@ -100,7 +130,13 @@ def _tensor(table: Any, buffers: list[Array]) -> Tensor:
         raise ValueError(f"tensor {name!r} has an impossible shape")
     if table.type not in _TYPES:
         raise ValueError(f"tensor {name!r} has the unknown type {table.type}")
-    tensor = Tensor("value", shape, _TYPES[table.type].lower(), attrs={"name": name})
+    attrs = {
+        "name": name,
+        "open_axes": [axis for axis, n in enumerate(_list(table.shapeSignature)) if n == -1],
+        "is_variable": table.isVariable,
+        "sparsity": table.sparsity,
+    }
+    tensor = Tensor("value", shape, _TYPES[table.type].lower(), attrs=attrs)
     stored = _at(buffers, table.buffer)
     if stored.size or not tensor.size or getattr(table, "externalBuffer", 0):
         tensor.op, tensor.data = "constant", stored
@@ -114,8 +150,9 @@ def _tensor(table: Any, buffers: list[Array]) -> Tensor:
     if any(scales) and "int" in tensor.dtype:
         if not all(0 <= scale < math.inf for scale in scales):
             raise ValueError(f"tensor {name!r} has a scale that is negative or not finite")
-        zero, *_ = _list(table.quantization.zeroPoint) or [0]
-        tensor.quant = Quant(tensor.dtype, max(scales), zero)
+        attrs["zero_points"] = zeros = _list(table.quantization.zeroPoint) or [0]
+        attrs["channel_axis"] = table.quantization.quantizedDimension
+        tensor.quant = Quant(tensor.dtype, max(scales), zeros[0])
         tensor.channel_scales = np.array(scales) if len(scales) > 1 else None
     return tensor
 
@@ -134,6 +171,8 @@ def _add_block_scales(weight: Tensor, params: Any, tensors: list[Tensor]) -> Non
     if not fits or scales.data is None or not 0 < scales.size * block == weight.size:
         raise ValueError(f"the block scales of tensor {weight.label!r} do not fit its shape")
     weight.channel_scales = scales.data.astype(np.float32).reshape(-1, weight.shape[-1] // block)
+    if params.details.zeroPoints >= 0:
+        weight.attrs["zero_points"] = _at(tensors, params.details.zeroPoints).data
     weight.quant = Quant(weight.dtype, float(weight.channel_scales.max()))
 
 
@@ -156,7 +195,7 @@ def _operator(table: Any, codes: list[Any], tensors: list[Tensor]) -> Operator:
     if name == "CUSTOM":
         name = f"CUSTOM {_text(code.customCode)!r}"
     # An omitted operand keeps its place, and an op that only changes state gets an empty result.
-    inputs = [integers([]) if i == -1 else _at(tensors, i) for i in _list(table.inputs)]
+    inputs = [omitted() if i == -1 else _at(tensors, i) for i in _list(table.inputs)]
     outputs = [_at(tensors, index) for index in _list(table.outputs)]
     outputs = outputs or [Tensor("value", (0,), "resource", attrs={"name": name})]
     if name in ("CAST", "DEQUANTIZE", "QUANTIZE") and not inputs:
@@ -166,7 +205,9 @@ def _operator(table: Any, codes: list[Any], tensors: list[Tensor]) -> Operator:
         outputs[0].op = "requantize"
     elif name in ("PAD", "PADV2"):
         outputs[0].op = "pad"
-    options = dict(_options(table.builtinOptions))
+    options = dict(_options(table.builtinOptions or table.builtinOptions2))
+    if table.customOptions is not None:
+        options["customOptions"] = np.asarray(table.customOptions, np.uint8).tobytes()
     options_table = _OPTIONS.get(table.builtinOptionsType) if table.builtinOptions else None
     sources = (outputs[0].attrs["name"],)
     return Operator(name, code.version, inputs, outputs, options, options_table, sources)

@@ -42,6 +42,8 @@ class Session:
         self._outputs = [int(index) for index in self._interpreter._interpreter.OutputIndices()]
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
+        """One run, as on a newly loaded file: an LSTM's own state starts from zero."""
+        self._interpreter.reset_all_variables()
         for index, value in zip(self._inputs, inputs, strict=True):
             self._interpreter.set_tensor(index, value)
         with self._explained():

@@ -10,11 +10,13 @@ from ai_edge_litert import schema_py_generated as schema
 from npubridge import limits
 from npubridge.errors import ConversionError
 from npubridge.ir.tensor import Array, Tensor, constant
-from npubridge.tflite.model import FileModel, Operator
+from npubridge.tflite.model import FileModel, Operator, public_name
 from npubridge.tflite.versions import OLDEST, needed_runtime
 
 _ALIGNMENT = 16
 _SHARED_BYTES = 64  # small equal constants, such as shapes, are stored once
+# Operands that a kernel writes to. They hold zeros only so that they count as constants.
+_WITHOUT_DATA = ("variable", "intermediate")
 # `edgetpu_compiler -i` reads a list of names, and splits it at these.
 _SEPARATORS = str.maketrans(":,", "__")
 
@@ -55,8 +57,10 @@ class _Tables:
         return len(self.buffers) - 1
 
     def index(self, tensor: Tensor, hint: str = "") -> int:
+        if tensor.op == "omitted":
+            return -1
         key: Hashable = tensor
-        data = tensor.data
+        data = None if tensor.op in _WITHOUT_DATA else tensor.data
         if data is not None and data.nbytes <= _SHARED_BYTES and tensor.channel_scales is None:
             key = tensor.shape, tensor.dtype, tensor.quant, data.tobytes()
         if key not in self.indices:
@@ -76,7 +80,8 @@ class _Tables:
         while tensor not in self.names and table.name in self.taken:
             table.name = f"{table.name}_{len(self.tensors)}"
         self.taken.add(table.name)
-        if tensor.data is not None:
+        table.isVariable = tensor.op == "variable"
+        if tensor.data is not None and tensor.op not in _WITHOUT_DATA:
             is_packed = tensor.dtype == "int4"
             table.buffer = self.buffer(_packed(tensor.data) if is_packed else tensor.data)
         scales = tensor.channel_scales
@@ -107,7 +112,9 @@ class _Tables:
         table.opcodeIndex = self.codes.setdefault(
             (operator.name, operator.version), len(self.codes)
         )
-        table.inputs = [self.index(t, f"{stem}_in{i}") for i, t in enumerate(operator.inputs)]
+        indices = [self.index(t, f"{stem}_in{i}") for i, t in enumerate(operator.inputs)]
+        count = sum(tensor.op != "intermediate" for tensor in operator.inputs)
+        table.inputs, table.intermediates = indices[:count], indices[count:] or None
         table.outputs = [self.index(tensor, stem) for tensor in operator.outputs]
         if operator.options_table:
             table.builtinOptionsType = getattr(schema.BuiltinOptions, operator.options_table)
@@ -147,10 +154,13 @@ def write(model: FileModel) -> bytes:
         inputs=list(inputs.values()),
         outputs=list(outputs.values()),
     )
-    signature = _filled(schema.SignatureDefT, signatureKey="serving_default")
+    signature = _filled(schema.SignatureDefT, signatureKey=model.signature.key)
     signature.inputs, signature.outputs = (
-        [_filled(schema.TensorMapT, name=name, tensorIndex=index) for name, index in side.items()]
-        for side in (inputs, outputs)
+        [
+            _filled(schema.TensorMapT, name=public_name(aliases, name), tensorIndex=index)
+            for name, index in side.items()
+        ]
+        for side, aliases in ((inputs, model.signature.inputs), (outputs, model.signature.outputs))
     )
     major, minor = max([OLDEST, *(needed_runtime(*code) for code in tables.codes)])
     metadata = {"min_runtime_version": f"{major}.{minor}.0".encode().ljust(16, b"\0")}

@@ -1,0 +1,395 @@
+"""Reading a .tflite file as a source graph.
+
+Tensors keep their names. A quantized tensor becomes a real one with the source's scale, a complex
+one becomes two real ones, and a variable becomes an input and an output.
+"""
+
+from ast import literal_eval
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from npubridge import limits
+from npubridge.errors import ConversionError
+from npubridge.frontend.graph import Graph, Node, Reference
+from npubridge.frontend.readers import tflite_tensors as tensors
+from npubridge.frontend.readers.tflite_options import attributes
+from npubridge.ir.tensor import QUANTIZED, Array, Tensor
+from npubridge.tflite.model import FileModel, Operator, Signature
+from npubridge.tflite.reader import ReadFile, damaged, read
+
+_COMPILED = ("CUSTOM 'ethos-u'", "CUSTOM 'edgetpu-custom-op'")
+# The places of the input, the weights and the bias among an operator's operands.
+_BIASED = {
+    **dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"), (0, 1, 2)),
+    "TRANSPOSE_CONV": (2, 1, 3),
+}
+# Their kernels pass on the stored integers, whatever scale the result claims.
+_IGNORING_SCALES = """
+    AVERAGE_POOL_2D BATCH_TO_SPACE_ND BROADCAST_TO DEPTH_TO_SPACE EXPAND_DIMS GATHER GATHER_ND
+    MAXIMUM MAX_POOL_2D MINIMUM MIRROR_PAD PACK PAD PADV2 RESHAPE RESIZE_BILINEAR
+    RESIZE_NEAREST_NEIGHBOR REVERSE_V2 SELECT SELECT_V2 SLICE SPACE_TO_BATCH_ND SPACE_TO_DEPTH SPLIT
+    SPLIT_V SQUEEZE STRIDED_SLICE TILE TRANSPOSE UNPACK
+""".split()  # noqa: SIM905
+_TYPED_BY_RESULT = ("ARG_MAX", "ARG_MIN", "SHAPE")
+# What may lie between a port and the TRANSPOSE that shows it to be channels-first.
+_AT_PORTS = ("QUANTIZE", "DEQUANTIZE", "CAST", "ADD", "SUB", "MUL", "DIV", "PAD", "LOGISTIC")
+# Which of an LSTM's operands are given if it has no peepholes, projection or layer norm.
+_PLAIN_LSTM = [*range(9), *range(12, 16), 18, 19]
+
+
+class TFLiteGraph(Graph):
+    """A source graph, with what else the file says that a conversion should keep."""
+
+    def __init__(self) -> None:
+        super().__init__("tflite", 0)
+        self.signature = Signature()
+        self.stored_types: dict[str, str] = {}  # of the quantized inputs and outputs
+        self.channels_first: set[str] = set()  # the ports that are not NHWC already
+        self.state: dict[str, str] = {}  # each variable's input, and the output that feeds it
+        self.notes: list[str] = []
+        self.metadata: dict[str, bytes] = {}
+        self.content = b""  # the whole file, which may end in an archive of labels
+
+
+def is_tflite(path: Path) -> bool:
+    return path.suffix.lower() in (".tflite", ".lite")
+
+
+def read_tflite(path: Path) -> TFLiteGraph:
+    try:
+        if path.stat().st_size > limits.MAX_FILE_BYTES:
+            raise ConversionError(f"{path} is larger than 2 GB. Export the model in parts.")
+        content = path.read_bytes()
+    except OSError as error:
+        raise ConversionError(f"cannot read {path}: {error.strerror}.") from error
+    file, graph = read(content, str(path)), TFLiteGraph()
+    model = file.model
+    if any(op.name in _COMPILED for op in model.operators):
+        raise ConversionError(
+            f"{path} is compiled already, so its ops cannot be read. Give the file that the "
+            "vendor's compiler was given."
+        )
+    # Tensors may share one buffer, so their total is not bounded by the file's size.
+    budget = _Budget(limits.MAX_NODES, limits.MAX_FOLDED_TOTAL + 2 * len(content))
+    reader = _SubgraphReader(file, model, graph, budget, (0,))
+    try:
+        reader.read()
+        graph.channels_first = {reader.names[tensor] for tensor in _channels_first(model)}
+    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
+        raise damaged(str(path), f"an operator does not fit its operands ({error!r})") from error
+    ports = [*model.inputs.values(), *model.outputs.values(), *reader.state_tensors]
+    graph.stored_types = {reader.names[t]: t.dtype for t in ports if _is_quantized(t)}
+    graph.state, graph.metadata, graph.content = reader.state, model.metadata, content
+    if file.signature_key is not None:
+        sides = (model.inputs, model.outputs)
+        names = ({alias: reader.names[t] for alias, t in side.items()} for side in sides)
+        graph.signature = Signature(file.signature_key, *names)
+    if graph.state:
+        graph.notes.append(
+            f"The source keeps state in variables. They are now the inputs {list(graph.state)}: "
+            f"start them at zero, and feed them from the outputs {list(graph.state.values())}."
+        )
+    if file.other_signatures:
+        graph.notes.append(
+            f"Only the source's main graph is converted, and not its signatures "
+            f"{list(file.other_signatures)}."
+        )
+    return graph
+
+
+@dataclass
+class _Budget:
+    nodes: int
+    elements: int
+
+    def spend(self, nodes: int = 0, elements: int = 0) -> None:
+        self.nodes -= nodes
+        self.elements -= elements
+        if self.nodes < 0 or self.elements < 0:
+            limit = f"{limits.MAX_NODES:,} nodes" if self.nodes < 0 else "its weights' size"
+            raise ConversionError(f"the model passes the limit of {limit}. Export it in parts.")
+
+
+class _SubgraphReader:
+    def __init__(
+        self, file: ReadFile, model: FileModel, graph: Graph, budget: _Budget, path: tuple[int, ...]
+    ) -> None:
+        """`path` holds the indices of the subgraphs that lead to this one."""
+        self.file, self.model, self.graph, self.budget, self.path = file, model, graph, budget, path
+        self.names: dict[Tensor, str] = {}
+        self.taken: set[str] = set()
+        self.state: dict[str, str] = {}
+        self.state_tensors: list[Tensor] = []
+        # For each variable, by its handle's key or by its tensor: its first and its latest value.
+        self.first: dict[object, Tensor] = {}
+        self.latest: dict[object, Tensor] = {}
+        self.handles: dict[Tensor, tuple[bytes, bytes]] = {}
+        self.initial: dict[object, Tensor] = {}
+
+    def read(self) -> None:
+        model, graph = self.model, self.graph
+        self.budget.spend(nodes=len(model.operators) + 1)
+        for tensor in (*model.inputs.values(), *model.outputs.values()):
+            self._name(tensor)
+        for tensor in dict.fromkeys(model.inputs.values()):
+            self._input(tensor)
+        is_main = len(self.path) == 1
+        for op in model.operators:
+            if not (is_main and self._access_variable(op)):
+                self._operator(op)
+        graph.output(*map(self._read, model.outputs.values()))
+        for key, first in self.first.items():
+            self.state[self.names[first]] = self._read(self.latest[key])
+            self.state_tensors += [first, self.latest[key]]
+        graph.output(*self.state.values())
+
+    # Tensors
+
+    def _name(self, tensor: Tensor) -> str:
+        if tensor not in self.names:
+            self.names[tensor] = self._unique(tensor.attrs["name"] or "tensor")
+        return self.names[tensor]
+
+    def _unique(self, name: str) -> str:
+        while name in self.taken:
+            name = f"{name}_{len(self.taken)}"
+        self.taken.add(name)
+        return name
+
+    def _define(self, tensor: Tensor) -> str:
+        if scale := tensors.source_scale(tensor):
+            self.graph._scales[self._name(tensor)] = scale
+        return self._name(tensor)
+
+    def _input(self, tensor: Tensor) -> None:
+        """An axis that may be resized is open if the file holds only the placeholder 1 for it."""
+        open_axes = tensor.attrs["open_axes"]
+        shape = [None if n == 1 and axis in open_axes else n for axis, n in enumerate(tensor.shape)]
+        self.graph.input(self._define(tensor), shape, tensors.numpy_type(tensor))
+
+    def _constant(self, name: str, values: Array) -> str:
+        self.budget.spend(elements=values.size)
+        return self.graph.constant(name, values)
+
+    def _read(self, tensor: Tensor) -> str:
+        """The name to read a tensor by; "" if it is omitted, or is a custom op's scratch memory."""
+        if tensor.op == "omitted":
+            return ""
+        name = self._name(tensor)
+        if name in self.graph._defined:
+            return name
+        if not tensor.is_constant:
+            return ""
+        values = tensors.real_values(tensor)
+        if tensor.dtype == "complex64":
+            self._constant(self._imaginary(tensor), values.imag)
+        return self._constant(self._define(tensor), values.real)
+
+    def _imaginary(self, tensor: Tensor) -> str:
+        return f"{self._name(tensor)}/imaginary"
+
+    # Operators
+
+    def _operator(self, op: Operator) -> None:
+        kind = literal_eval(op.name[7:]) if op.name.startswith("CUSTOM ") else op.name
+        operands, results, found = list(op.inputs), list(op.outputs), attributes(op)
+        if _stays_native(op, found):
+            if cell := operands[19].quant:
+                found["cell_scale"] = cell.scale
+            operands = operands[:16]
+        if op.name in _IGNORING_SCALES:
+            operands = [self._reinterpreted(tensor, op.output) for tensor in operands]
+        elif op.name == "CAST":
+            found |= _cast_attributes(operands[0], op.output)
+        elif op.name in _TYPED_BY_RESULT:
+            found["dtype"] = op.output.dtype
+        if op.output.dtype == "float32" and op.name not in ("DEQUANTIZE", "CAST"):
+            operands = [_as_hybrid_weights(tensor) for tensor in operands]
+        if op.name in _BIASED:
+            operands = _with_kernel_bias_scale(operands, *_BIASED[op.name])
+        for index, tensor in enumerate(operands):
+            if tensor.attrs.get("is_variable"):
+                operands[index] = self._variable(tensor, tensor, self._label(tensor))
+                results.append(self._next_value(tensor))
+        for key in [key for key in found if key.endswith("_subgraph_index")]:
+            found[key.removesuffix("_index")] = self._nested(found.pop(key))
+        body = None
+        if op.name == "STABLEHLO_COMPOSITE":
+            body, found = found["decomposition_subgraph"], {}
+            kind = op.options["name"].decode()
+        inputs: list[Reference] = [
+            (self._read(t), self._imaginary(t)) if t.dtype == "complex64" else self._read(t)
+            for t in operands
+        ]
+        outputs = [*map(self._define, results)]
+        outputs += [self._imaginary(tensor) for tensor in results if tensor.dtype == "complex64"]
+        domain = "complex" if any(isinstance(each, tuple) for each in inputs) else ""
+        node = Node(kind, tuple(inputs), tuple(outputs), found, "", domain, op.version, body=body)
+        self.graph._add(node)
+
+    def _nested(self, index: int) -> Graph:
+        if index in self.path or len(self.path) > limits.MAX_NESTING:
+            raise ConversionError(
+                f"the model's subgraphs call themselves, or nest more than {limits.MAX_NESTING} "
+                "deep. Export it with simpler control flow."
+            )
+        graph, model = Graph("tflite", 0), self.file.subgraph(index)
+        _SubgraphReader(self.file, model, graph, self.budget, (*self.path, index)).read()
+        return graph
+
+    def _reinterpreted(self, tensor: Tensor, like: Tensor) -> Tensor:
+        """The same stored integers under another tensor's scale, if that is a different one."""
+        if tensor.dtype != like.dtype or like.dtype not in QUANTIZED or tensor.quant == like.quant:
+            return tensor
+        if tensor.channel_scales is not None or like.channel_scales is not None:
+            return tensor
+        result = _renamed(like, f"{tensor.label}_cast")
+        self._operator(Operator("CAST", 1, [tensor], [result]))
+        return result
+
+    # Variables
+
+    def _label(self, tensor: Tensor) -> str:
+        return str(tensor.attrs["name"] or "state")
+
+    def _variable(self, key: object, like: Tensor, name: str) -> Tensor:
+        """A variable's present value. The first use of one makes it an input."""
+        if key not in self.latest:
+            self.first[key] = self.latest[key] = _renamed(like, name)
+            self._input(self.first[key])
+        return self.latest[key]
+
+    def _next_value(self, key: object) -> Tensor:
+        self.latest[key] = _renamed(self.first[key], f"{self.names[self.first[key]]}_next")
+        return self.latest[key]
+
+    def _access_variable(self, op: Operator) -> bool:
+        """Follow an operator on resource variables, if it is one."""
+        if op.name == "CALL_ONCE":
+            self.initial |= _initial_values(self.file.subgraph(op.options["initSubgraphIndex"]))
+        elif op.name == "VAR_HANDLE":
+            self.handles[op.output] = _variable_key(op)
+        elif op.name == "READ_VARIABLE" and (key := self.handles.get(op.inputs[0])):
+            self._copy(self._resource(key, op.output), op.output)
+        elif op.name == "ASSIGN_VARIABLE" and (key := self.handles.get(op.inputs[0])):
+            if key in self.first:
+                self._copy(op.inputs[1], self._next_value(key))
+            else:
+                self.latest[key] = op.inputs[1]
+        else:
+            return False
+        return True
+
+    def _resource(self, key: tuple[bytes, bytes], like: Tensor) -> Tensor:
+        name, initial = key[1].decode(errors="replace") or "state", self.initial.get(key)
+        if key not in self.latest and initial is not None:
+            if not initial.is_constant:
+                raise ConversionError(
+                    f"the variable {name!r} starts from a computed value. Export the model with "
+                    "constant initial values."
+                )
+            if key not in _initial_values(self.model):
+                return initial  # It is never assigned, so it is a weight.
+            if (tensors.stored_values(initial) != (like.quant.zero if like.quant else 0)).any():
+                raise ConversionError(
+                    f"the variable {name!r} does not start at zero. Export the model with its "
+                    "state as inputs and outputs."
+                )
+        return self._variable(key, like, name)
+
+    def _copy(self, value: Tensor, result: Tensor) -> None:
+        self._operator(Operator("CAST", 1, [value], [result]))
+
+
+def _renamed(like: Tensor, name: str) -> Tensor:
+    """A new run-time tensor with another's shape, type and scale."""
+    attrs = {**like.attrs, "name": name, "is_variable": False, "open_axes": []}
+    return replace(like, op="value", data=None, attrs=attrs)
+
+
+def _is_quantized(tensor: Tensor) -> bool:
+    return tensor.quant is not None and tensor.dtype in QUANTIZED
+
+
+def _cast_attributes(x: Tensor, result: Tensor) -> dict[str, Any]:
+    """A CAST works on the stored integers, so it needs the scale of each side that has one."""
+    if x.quant == result.quant and x.quant is not None:
+        return {"dtype": "float32"}
+    sides = {"input_quant": x, "output_quant": result}
+    return {"dtype": result.dtype} | {k: t.quant for k, t in sides.items() if _is_quantized(t)}
+
+
+def _as_hybrid_weights(tensor: Tensor) -> Tensor:
+    """Early converters marked the int8 weights of a float operator as uint8."""
+    if tensor.dtype != "uint8" or tensor.quant is None or not tensor.is_constant:
+        return tensor
+    attrs = {**tensor.attrs, "zero_points": [0]}
+    return replace(tensor, dtype="int8", data=tensor.value.view(np.int8), attrs=attrs)
+
+
+def _with_kernel_bias_scale(operands: list[Tensor], x: int, weight: int, bias: int) -> list[Tensor]:
+    """Integer kernels add the bias to their sums, so its own scale does not count."""
+    given = operands[bias] if bias < len(operands) else None
+    quant = operands[x].quant
+    if not (given and given.size and given.is_constant and quant and operands[weight].quant):
+        return operands
+    if given.dtype not in ("int32", "int64", "int16"):
+        return operands
+    real = tensors.stored_values(given) * (quant.scale * tensors.scales(operands[weight]))
+    data = real.astype(np.float32)
+    attrs = {**given.attrs, "sparsity": None}
+    return [*operands[:bias], Tensor("constant", data.shape, attrs=attrs, data=data)]
+
+
+def _stays_native(op: Operator, found: dict[str, Any]) -> bool:
+    """Whether an operator is the plain LSTM over a sequence, which keeps its variables."""
+    given = [index for index, tensor in enumerate(op.inputs) if tensor.op != "omitted"]
+    return (
+        op.name == "UNIDIRECTIONAL_SEQUENCE_LSTM"
+        and given == _PLAIN_LSTM
+        and found.get("fused_activation_function") == "TANH"
+        and not found.get("diagonal_recurrent_tensors")
+        and op.inputs[0].dtype != "int16"
+        and all(tensor.attrs["is_variable"] for tensor in op.inputs[18:20])
+        and op.inputs[18].quant == op.output.quant
+        and _has_several_steps(op.inputs[0], 0 if found.get("time_major") else 1)
+    )
+
+
+def _has_several_steps(x: Tensor, time_axis: int) -> bool:
+    return x.shape[time_axis] > 1 or time_axis in x.attrs["open_axes"]
+
+
+def _variable_key(handle: Operator) -> tuple[bytes, bytes]:
+    return handle.options["container"] or b"", handle.options["sharedName"] or b""
+
+
+def _initial_values(model: FileModel) -> dict[object, Tensor]:
+    """What a subgraph assigns to each resource variable."""
+    keys = {op.output: _variable_key(op) for op in model.operators if op.name == "VAR_HANDLE"}
+    assignments = (op.inputs for op in model.operators if op.name == "ASSIGN_VARIABLE")
+    return {keys[handle]: value for handle, value in assignments}
+
+
+def _channels_first(model: FileModel) -> list[Tensor]:
+    """The ports that the file itself transposes to or from NHWC, as PyTorch's exporter does."""
+    readers, makers = defaultdict(list), defaultdict(list)
+    for op in model.operators:
+        makers[op.output].append(op)
+        for tensor in op.operands:
+            readers[tensor].append(op)
+
+    def meets_transpose(tensor: Tensor, forward: bool) -> bool:
+        ops = (readers if forward else makers)[tensor]
+        while len(ops) == 1 and ops[0].name in _AT_PORTS and len(ops[0].operands) == 1:
+            ops = readers[ops[0].output] if forward else makers[ops[0].operands[0]]
+        wanted = (0, 2, 3, 1) if forward else (0, 3, 1, 2)
+        orders = (op.inputs[1].data for op in ops if op.name == "TRANSPOSE")
+        return any(order is not None and tuple(order) == wanted for order in orders)
+
+    sides = ((model.inputs, True), (model.outputs, False))
+    return [t for side, forward in sides for t in side.values() if meets_transpose(t, forward)]
