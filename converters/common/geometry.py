@@ -6,11 +6,12 @@ from typing import Literal
 
 import numpy as np
 
-from npubridge.ir.arranger import Ints
+from npubridge.ir.arranger import MAX_INDICES, Ints
 from npubridge.ir.builder import Builder, PadList
 from npubridge.ir.emitter import check_size
 from npubridge.ir.ops import spatial
 from npubridge.ir.ops.spec import require
+from npubridge.ir.resampling import Taps, resample
 from npubridge.ir.tensor import Tensor
 from npubridge.ir.windowing import Window
 
@@ -83,14 +84,14 @@ def adaptive_pool(b: Builder, kind: PoolKind, x: Tensor, sizes: Sequence[int]) -
         kernel = [extent // size for extent, size in pairs]
         return b.pool(kind, x, kernel, strides=kernel)
     for axis, (extent, size) in enumerate(pairs, 2):
-        check_size((size, extent))
-        starts = np.arange(size) * extent // size
-        stops = -(-np.arange(1, size + 1) * extent // size)
+        check_size((size, extent // size + 2), MAX_INDICES)
+        starts = np.arange(size)[:, None] * extent // size
+        stops = -(-np.arange(1, size + 1)[:, None] * extent // size)
+        reach = starts + np.arange((stops - starts).max())
+        # Short windows repeat their last element, which a maximum does not notice.
+        taps = np.minimum(reach, stops - 1)
         if kind == "average":
-            members = (starts[:, None] <= np.arange(extent)) & (np.arange(extent) < stops[:, None])
-            x = b.resample(x, {axis: members / members.sum(axis=1, keepdims=True)})
+            x = resample(b, x, {axis: Taps(taps, (reach < stops) / (stops - starts), extent)})
         else:
-            # Short windows repeat their last element, which a maximum does not notice.
-            taps = (np.minimum(starts + tap, stops - 1) for tap in range((stops - starts).max()))
-            x = reduce(b.maximum, [b.take(x, indices, axis) for indices in taps])
+            x = reduce(b.maximum, [b.take(x, indices, axis) for indices in taps.T])
     return x

@@ -1,4 +1,4 @@
-"""Resizes as [new, old] weight matrices, one for each axis, for `Builder.resample`."""
+"""Resizes as sparse [new, old] weight matrices, one for each axis, for `resample`."""
 
 import math
 from collections.abc import Callable
@@ -7,8 +7,10 @@ from typing import Literal
 import numpy as np
 
 from npubridge import limits
+from npubridge.ir.arranger import MAX_INDICES
 from npubridge.ir.emitter import check_size
 from npubridge.ir.ops.spec import require
+from npubridge.ir.resampling import Taps
 from npubridge.ir.tensor import Array
 
 Alignment = Literal["half_pixel", "asymmetric", "align_corners"]
@@ -25,8 +27,7 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
 def output_positions(old: int, new: int) -> Array:
     """0 to new - 1 in float32, in which runtimes compute coordinates and so break their ties."""
     require(min(old, new) > 0, f"an axis of {old} cannot be resized to {new}")
-    # Building a matrix needs several temporaries of its size.
-    check_size((new, old), limits.MAX_FOLDED_ELEMENTS // 2)
+    check_size([new], MAX_INDICES // 2)
     return np.arange(new, dtype=np.float32)
 
 
@@ -41,15 +42,15 @@ def source_coordinates(
     return (positions + 0.5) / ratio - 0.5 if alignment == "half_pixel" else positions / ratio
 
 
-def nearest_weights(coordinates: Array, old: int, rounding: Rounding = "floor") -> Array:
+def nearest_weights(coordinates: Array, old: int, rounding: Rounding = "floor") -> Taps:
     require(rounding in _ROUNDINGS, f"the rounding {rounding!r} is not one of {list(_ROUNDINGS)}")
     chosen = np.clip(_ROUNDINGS[rounding](coordinates.astype(np.float64)), 0, old - 1)
-    return np.asarray(chosen[:, None] == np.arange(old), np.float32)
+    return Taps(chosen.astype(int)[:, None], np.ones((len(chosen), 1)), old)
 
 
 def linear_weights(
     coordinates: Array, old: int, *, stretch: float = 1.0, exclude_outside: bool = False
-) -> Array:
+) -> Taps:
     """A `stretch` above 1 widens the filter, against aliasing.
 
     Taps past an edge read the edge element, unless `exclude_outside` drops them.
@@ -64,7 +65,7 @@ def cubic_weights(
     *,
     stretch: float = 1.0,
     exclude_outside: bool = False,
-) -> Array:
+) -> Taps:
     """Keys' cubic convolution, whose slope at distance 1 is `a`. Otherwise as the linear form."""
 
     def keys(d: Array) -> Array:
@@ -80,7 +81,7 @@ def _filtered(
     radius: int,
     stretch: float,
     exclude_outside: bool,
-) -> Array:
+) -> Taps:
     reach = math.ceil(radius * stretch)
     check_size((len(coordinates), 2 * reach), limits.MAX_FOLDED_ELEMENTS // 16)
     centres = coordinates.astype(np.float64)[:, None]
@@ -90,7 +91,4 @@ def _filtered(
     if exclude_outside:
         shares *= (taps >= 0) & (taps < old)
     totals = shares.sum(axis=1, keepdims=True)
-    weights = np.zeros((len(centres), old), np.float32)
-    places = np.arange(len(centres))[:, None], np.clip(taps, 0, old - 1).astype(int)
-    np.add.at(weights, places, shares / np.where(totals, totals, 1))
-    return weights
+    return Taps(np.clip(taps, 0, old - 1).astype(int), shares / np.where(totals, totals, 1), old)

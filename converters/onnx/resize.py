@@ -13,6 +13,7 @@ from npubridge.frontend.graph import Node
 from npubridge.ir.arranger import Ints, positive_axis
 from npubridge.ir.builder import Builder
 from npubridge.ir.ops.spec import require
+from npubridge.ir.resampling import resample
 from npubridge.ir.tensor import Array, Tensor
 
 _TRANSFORMATIONS = (
@@ -38,7 +39,7 @@ def upsample(
             weights[axis] = resizing.nearest_weights(at, old, "floor" if scale > 1 else "ceil")
         else:
             weights[axis] = resizing.linear_weights(at, old)
-    return through_float(b, x, lambda real: b.resample(real, weights))
+    return through_float(b, x, lambda real: resample(b, real, weights))
 
 
 @onnx_op("Resize")
@@ -93,7 +94,7 @@ def resize(
         if crops:
             within = (at >= 0) & (at <= old - 1)
             inside = b.mul(inside, within.reshape(-1, *[1] * (x.rank - 1 - axis)))
-    result = through_float(b, x, lambda real: b.resample(real, weights))
+    result = through_float(b, x, lambda real: resample(b, real, weights))
     if inside.value.all():
         return result
     fill = b.cast(b.mul(b.sub(1, inside), extrapolation_value), x.dtype)

@@ -11,7 +11,8 @@ from npubridge.converters.paddle.operands import IntList, channels_first, ints, 
 from npubridge.frontend.graph import Node
 from npubridge.ir.builder import Builder
 from npubridge.ir.ops.spec import require
-from npubridge.ir.tensor import Array, Tensor
+from npubridge.ir.resampling import Taps, resample
+from npubridge.ir.tensor import Tensor
 
 _METHODS = ("nearest", "linear", "bilinear", "trilinear", "bicubic")
 
@@ -54,7 +55,7 @@ def interpolate(
             # The first version of these ops forgets the factor once it has the size.
             given = float(factor) if scaled and not node.op_type.endswith("_v1") else None
             weights[axis] = _weights(interp_method, old, new, given, align_corners, align_mode)
-        return b.resample(x, weights)
+        return resample(b, x, weights)
 
     return channels_first(b, x, data_format, resized)
 
@@ -75,7 +76,7 @@ def sample(
 
 def _weights(
     method: str, old: int, new: int, factor: float | None, align_corners: bool, align_mode: int
-) -> Array:
+) -> Taps:
     positions = resizing.output_positions(old, new)
     # Paddle multiplies by a float32 ratio, whose rounding decides which neighbour is nearest.
     if new == 1:

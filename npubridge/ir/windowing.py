@@ -1,4 +1,4 @@
-"""Convolutions, pools and resizes of any rank, built from the IR's 2-D channels-last ops."""
+"""Convolutions and pools of any rank, built from the IR's 2-D channels-last ops."""
 
 import math
 from collections.abc import Sequence
@@ -12,8 +12,11 @@ from npubridge.errors import ConversionError
 from npubridge.ir.arranger import MAX_INDICES, Arranger, Ints
 from npubridge.ir.emitter import check_size
 from npubridge.ir.ops.movement import Pads
-from npubridge.ir.ops.spatial import NO_PADS, resize_weights, same_pads, spans, window_counts
+from npubridge.ir.ops.spatial import NO_PADS, same_pads, spans, window_counts
 from npubridge.ir.ops.spec import require
+from npubridge.ir.resampling import Taps
+from npubridge.ir.resampling import along_axis as along_axis
+from npubridge.ir.resampling import resample as resample
 from npubridge.ir.tensor import Array, Shape, Tensor
 
 _MAX_TAPS = 4096  # of a kernel that is decomposed into slices
@@ -210,10 +213,8 @@ def pool(b: Arranger, kind: str, x: Tensor, window: Window) -> Tensor:
             if kind == "max":
                 x = reduce(partial(b.op, "maximum"), [b.take(x, tap, axis) for tap in taps])
             else:
-                check_size((len(size), x.shape[axis]))
-                shares = np.zeros((len(size), x.shape[axis]), np.float32)
-                shares[np.arange(len(size)), taps] = 1 / size
-                x = along_axis(b, x, axis, shares)
+                shares = (first + steps <= last) / size
+                x = along_axis(b, x, axis, Taps(taps.T, shares.T, x.shape[axis]))
         return x
     flat, image = window.last_two(), _as_image(b, b.move_axis(x, 1, -1))
     result = b.op(f"{kind}_pool", image, kernel=flat.kernel, strides=flat.strides, pads=flat.pads)
@@ -227,46 +228,3 @@ def _members(window: Window, axis: int, extent: int, count: int) -> tuple[Array,
     starts = np.arange(count) * window.strides[axis] - window.pads[axis][0]
     reach = np.minimum(window.kernel[axis] - 1, (extent - 1 - starts) // dilation)
     return np.maximum(starts, starts % dilation), starts + reach * dilation
-
-
-def _builtin_resize(matrices: Sequence[Array]) -> dict[str, bool] | None:
-    modes = product((True, False), ((False, False), (False, True), (True, False)))
-    for nearest, (corners, half_pixel) in modes:
-        mode = {"nearest": nearest, "corners": corners, "half_pixel": half_pixel}
-        # The tolerance is the rounding of the builtin's float32 coordinates.
-        if all(
-            np.abs(resize_weights(m.shape[1], m.shape[0], **mode) - m).max() < 3e-7 * max(m.shape)
-            for m in matrices
-        ):
-            return mode
-    return None
-
-
-def resample(b: Arranger, x: Tensor, matrices: dict[int, Array]) -> Tensor:
-    for axis, matrix in matrices.items():
-        fits = matrix.ndim == 2 and matrix.size and matrix.shape[1] == x.shape[axis]
-        require(fits, f"weights {list(matrix.shape)} do not fit axis {axis} of {list(x.shape)}")
-    changes = {
-        axis: matrix
-        for axis, matrix in sorted(matrices.items())
-        if matrix.shape[0] != matrix.shape[1] or (matrix != np.eye(len(matrix), dtype=bool)).any()
-    }
-    # The builtin works on two axes; the usual spatial ones keep the batch and channels whole.
-    for pair in ((2, 3), (1, 2)) if x.rank == 4 and x.dtype == "float32" and changes else ():
-        if set(changes) <= set(pair) and (mode := _builtin_resize(list(changes.values()))):
-            channels = 6 - sum(pair)
-            size = tuple(len(changes[a]) if a in changes else x.shape[a] for a in pair)
-            resized = b.op("resize", b.move_axis(x, channels, 3), size=size, **mode)
-            return b.move_axis(resized, 3, channels)
-    for axis, matrix in changes.items():
-        x = along_axis(b, x, axis, matrix)
-    return x
-
-
-def along_axis(b: Arranger, x: Tensor, axis: int, matrix: Array) -> Tensor:
-    """A [new, old] matrix applied to one axis, without a resize op."""
-    if (np.count_nonzero(matrix, axis=1) == 1).all() and (matrix.max(axis=1) == 1).all():
-        return b.take(x, matrix.argmax(axis=1), axis)
-    require(x.dtype == "float32", f"interpolation needs floats, not {x.dtype}")
-    weights = b.constant(matrix), b.constant(np.zeros(len(matrix)))
-    return b.move_axis(b.op("dense", b.move_axis(x, axis, -1), *weights), -1, axis)
