@@ -1,5 +1,7 @@
 """Activations. Decompositions use only ops that have integer kernels, where that is possible."""
 
+from collections.abc import Callable
+
 from npubridge.ir.builder import Builder
 from npubridge.ir.tensor import Tensor
 
@@ -60,3 +62,28 @@ def tanh(b: Builder, x: Tensor) -> Tensor:
 
 def thresholded_relu(b: Builder, x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return b.where(b.binary("greater", x, alpha), x, 0) if alpha else b.relu(x)
+
+
+def _affine(b: Builder, x: Tensor, *, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
+    return b.add(b.mul(x, alpha), beta)
+
+
+def _scaled_tanh(b: Builder, x: Tensor, *, alpha: float = 1.0, beta: float = 1.0) -> Tensor:
+    return b.mul(b.unary("tanh", b.mul(x, beta)), alpha)
+
+
+# Those that other ops name in an attribute, each with how many of alpha and beta it has.
+BY_NAME: dict[str, tuple[Callable[..., Tensor], int]] = {
+    "relu": (relu, 0),
+    "tanh": (tanh, 0),
+    "sigmoid": (sigmoid, 0),
+    "softsign": (softsign, 0),
+    "softplus": (softplus, 0),
+    "elu": (elu, 1),
+    "selu": (selu, 0),
+    "leakyrelu": (leaky_relu, 1),
+    "thresholdedrelu": (thresholded_relu, 1),
+    "hardsigmoid": (hard_sigmoid, 2),
+    "affine": (_affine, 2),
+    "scaledtanh": (_scaled_tanh, 2),
+}

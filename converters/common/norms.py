@@ -53,6 +53,17 @@ def layer_norm(
     return affine(b, b.normalize(x, axes, epsilon, centre=centre), scale, bias)
 
 
+def statistics(
+    b: Builder, x: Tensor, axis: int, epsilon: float, *, centre: bool = True
+) -> list[Tensor]:
+    """The mean and the inverse standard deviation that a layer norm uses."""
+    axes = range(positive_axis(axis, x.rank), x.rank)
+    mean = b.reduce("mean", x, axes)
+    mean = mean if centre else b.expand(b.constant(0.0), mean.shape)
+    variance = b.reduce("mean", b.pow(b.sub(x, mean), 2), axes)
+    return [mean, b.unary("rsqrt", b.add(variance, epsilon))]
+
+
 def instance_norm(
     b: Builder, x: Tensor, scale: Tensor | None, bias: Tensor | None, epsilon: float
 ) -> Tensor:

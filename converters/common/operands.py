@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from npubridge import limits
 from npubridge.errors import ConversionError
 from npubridge.ir.arranger import MAX_INDICES, Ints
 from npubridge.ir.builder import Builder
@@ -44,3 +45,12 @@ def positions(b: Builder, count: int, axis: int = 0, rank: int = 1) -> Tensor:
     """0 to count - 1 in int32, along one axis of a tensor of that rank."""
     check_size([count], MAX_INDICES)
     return b.constant(np.arange(count).reshape(count, *[1] * (rank - 1 - axis)), "int32")
+
+
+def check_steps(count: int) -> None:
+    """Of a recurrent layer, a loop or a sequence."""
+    if count > limits.MAX_STEPS:
+        raise ConversionError(
+            f"it has more than {limits.MAX_STEPS:,} steps, the most that are unrolled. "
+            "Export it for a shorter sequence, with its states as inputs and outputs."
+        )

@@ -4,10 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from npubridge import limits
 from npubridge.converters.common import activations as nonlinear
-from npubridge.converters.common.operands import one_of
-from npubridge.errors import ConversionError
+from npubridge.converters.common.operands import check_steps, one_of
+from npubridge.converters.common.shapes import stack
 from npubridge.ir.builder import Builder
 from npubridge.ir.ops.spec import require
 from npubridge.ir.tensor import Tensor
@@ -18,30 +17,6 @@ States = Sequence[Tensor]  # the hidden state first
 Cell = Callable[[int, Tensor, States], States]
 
 _DIRECTIONS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
-
-
-def _affine(b: Builder, x: Tensor, *, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
-    return b.add(b.mul(x, alpha), beta)
-
-
-def _scaled_tanh(b: Builder, x: Tensor, *, alpha: float = 1.0, beta: float = 1.0) -> Tensor:
-    return b.mul(b.unary("tanh", b.mul(x, beta)), alpha)
-
-
-# Each with how many of alpha and beta it has.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], int]] = {
-    "relu": (nonlinear.relu, 0),
-    "tanh": (nonlinear.tanh, 0),
-    "sigmoid": (nonlinear.sigmoid, 0),
-    "softsign": (nonlinear.softsign, 0),
-    "softplus": (nonlinear.softplus, 0),
-    "elu": (nonlinear.elu, 1),
-    "leakyrelu": (nonlinear.leaky_relu, 1),
-    "thresholdedrelu": (nonlinear.thresholded_relu, 1),
-    "hardsigmoid": (nonlinear.hard_sigmoid, 2),
-    "affine": (_affine, 2),
-    "scaledtanh": (_scaled_tanh, 2),
-}
 
 
 def rnn(
@@ -201,8 +176,8 @@ class _Layer:
         queues = [("alpha", list(alphas)), ("beta", list(betas))]
         found: list[Activation] = []
         for name in names or defaults * sides:
-            one_of("activation", name.lower(), list(_ACTIVATIONS))
-            function, used = _ACTIVATIONS[name.lower()]
+            one_of("activation", name.lower(), list(nonlinear.BY_NAME))
+            function, used = nonlinear.BY_NAME[name.lower()]
             values = {key: queue.pop(0) for key, queue in queues[:used] if queue}
             found.append(partial(function, self.b, **values))
         return [found[side * count : (side + 1) * count] for side in range(sides)]
@@ -225,11 +200,7 @@ class _Layer:
         b, batch_axis = self.b, 0 if layout else 1
         require(x.rank == 3, f"the input {list(x.shape)} is not a batch of sequences")
         steps, batch = x.shape[1 - batch_axis], x.shape[batch_axis]
-        if steps > limits.MAX_STEPS:
-            raise ConversionError(
-                f"it has {steps:,} steps, and at most {limits.MAX_STEPS:,} are unrolled. "
-                "Export it for a shorter sequence, with its states as inputs and outputs."
-            )
+        check_steps(steps)
         zeros = b.expand(b.constant(0.0), (batch, self.size))
         sequences, finals = [], []
         for side, backwards in enumerate(self.backwards):
@@ -244,15 +215,12 @@ class _Layer:
                     outputs[step] = b.where(running, new[0], zeros)
                     new = [b.where(running, *pair) for pair in zip(new, states, strict=True)]
                 states = new
-            sequences.append(self._stacked(outputs, 1 - batch_axis))
+            sequences.append(stack(b, outputs, 1 - batch_axis))
             finals.append(states)
-        last = (self._stacked(sides, 1 - batch_axis) for sides in zip(*finals, strict=True))
-        return [self._stacked(sequences, 2 - batch_axis), *last]
+        last = (stack(b, sides, 1 - batch_axis) for sides in zip(*finals, strict=True))
+        return [stack(b, sequences, 2 - batch_axis), *last]
 
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor, side: int, rows: slice) -> Tensor:
         b = self.b
         weight, bias = (b.slice(b.take(t, side, 0), {0: rows}) for t in (weight, bias))
         return b.add(b.matmul(x, b.transpose(weight, (1, 0))), bias)
-
-    def _stacked(self, parts: Sequence[Tensor], axis: int) -> Tensor:
-        return self.b.concat([self.b.unsqueeze(part, [axis]) for part in parts], axis)

@@ -36,10 +36,13 @@ def grid_sample(
             unit = b.sub(b.unary("abs", b.sub(b.binary("floor_mod", b.sub(unit, 1), 4), 2)), 1)
         at = b.add(b.mul(unit, (extent - bool(align_corners)) / 2), (extent - 1) / 2)
         # Zero padding is a real border, of one element before the image and two after it.
-        at = b.clip(at, -1, extent) if padding_mode == "zeros" else b.clip(at, 0, extent - 1)
+        first, last = (-1, extent) if padding_mode == "zeros" else (0, extent - 1)
+        at = b.clip(at, first, last)
         stride = math.prod(n + 3 for n in extents[axis + 1 :])
         whole = b.unary("round" if mode == "nearest" else "floor", at)
-        offset = b.mul(b.add(b.cast(whole, "int32"), 1), stride)
+        # NaN passes the clip above, and rounding can. A gather aborts on an index out of range.
+        index = b.minimum(b.maximum(b.cast(whole, "int32"), first), last)
+        offset = b.mul(b.add(index, 1), stride)
         if mode == "nearest":
             taps.append([(offset, b.constant(1.0))])
         else:

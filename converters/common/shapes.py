@@ -1,6 +1,7 @@
 """Rearrangements that frameworks share."""
 
 import math
+from collections.abc import Sequence
 
 from npubridge.ir.arranger import Ints, positive_axis
 from npubridge.ir.builder import Builder
@@ -48,3 +49,11 @@ def space_to_depth(b: Builder, x: Tensor, block: int, *, blocks_first: bool) -> 
     x = b.reshape(x, (batch, depth, height, block, width, block))
     x = b.transpose(x, (0, 3, 5, 1, 2, 4) if blocks_first else (0, 1, 3, 5, 2, 4))
     return b.reshape(x, (batch, depth * block**2, height, width))
+
+
+def stack(b: Builder, parts: Sequence[Tensor], axis: int = 0) -> Tensor:
+    return b.concat([b.unsqueeze(part, [axis]) for part in parts], axis)
+
+
+def unstack(b: Builder, x: Tensor, axis: int) -> list[Tensor]:
+    return [b.take(x, index, axis) for index in range(x.shape[positive_axis(axis, x.rank)])]

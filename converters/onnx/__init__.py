@@ -5,6 +5,9 @@ from npubridge.converters.onnx import (
     arithmetic,
     attention,
     constants,
+    control,
+    dynamic,
+    fused,
     indexing,
     linear,
     movement,
@@ -14,6 +17,10 @@ from npubridge.converters.onnx import (
     recurrent,
     reductions,
     resize,
+    scatter,
+    sequences,
+    spectral,
+    transformer,
 )
 
 __all__ = [
@@ -21,6 +28,9 @@ __all__ = [
     "arithmetic",
     "attention",
     "constants",
+    "control",
+    "dynamic",
+    "fused",
     "indexing",
     "linear",
     "movement",
@@ -30,4 +40,8 @@ __all__ = [
     "recurrent",
     "reductions",
     "resize",
+    "scatter",
+    "sequences",
+    "spectral",
+    "transformer",
 ]

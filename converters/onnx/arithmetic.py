@@ -69,11 +69,6 @@ def sub(b: Builder, x: Tensor, y: Tensor) -> Tensor:
     return b.sub(x, y)
 
 
-@onnx_op("Mul")
-def mul(b: Builder, x: Tensor, y: Tensor) -> Tensor:
-    return b.mul(x, y)
-
-
 @onnx_op(*_UNARY)
 def unary(b: Builder, x: Tensor, *, node: Node) -> Tensor:
     return b.unary(_UNARY[node.op_type], x)

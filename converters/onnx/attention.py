@@ -35,9 +35,9 @@ def attention(
     softmax_precision: int = 0,
 ) -> list[Tensor]:
     one_of("qk_matmul_output_mode", qk_matmul_output_mode, range(4))
-    queries = _by_head(b, query, q_num_heads)
+    queries = by_head(b, query, q_num_heads)
     keys, values = (
-        b.concat([*filter(None, [past]), _by_head(b, new, kv_num_heads)], 2)
+        b.concat([*filter(None, [past]), by_head(b, new, kv_num_heads)], 2)
         for past, new in ((past_key, key), (past_value, value))
     )
     batch, heads, length, depth = queries.shape
@@ -75,7 +75,7 @@ def attention(
     sees = b.binary("greater", b.reduce("max", bias, [-1]), -math.inf)
     weights = b.mul(b.softmax(b.add(capped, b.where(sees, bias, 0))), b.cast(sees, "float32"))
     stages = (scores, capped, b.add(capped, bias), weights)
-    result = _like(b, shared_product(weights, values), query)
+    result = joined_like(b, shared_product(weights, values), query)
     return [result, keys, values, stages[qk_matmul_output_mode]]
 
 
@@ -91,7 +91,7 @@ def rotary_embedding(
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
 ) -> Tensor:
-    heads = _by_head(b, x, num_heads)
+    heads = by_head(b, x, num_heads)
     width = rotary_embedding_dim or heads.shape[-1]
     turned, rest = b.split(heads, [width, heads.shape[-1] - width], -1)
     # For each element: which angle turns it, and the other element of its pair.
@@ -105,10 +105,10 @@ def rotary_embedding(
         for table in (cos, sin)
     )
     crossed = b.mul(b.take(turned, partners, -1), b.mul(sin, np.sign(places - partners)))
-    return _like(b, b.concat([b.add(b.mul(turned, cos), crossed), rest], -1), x)
+    return joined_like(b, b.concat([b.add(b.mul(turned, cos), crossed), rest], -1), x)
 
 
-def _by_head(b: Builder, x: Tensor, heads: int) -> Tensor:
+def by_head(b: Builder, x: Tensor, heads: int) -> Tensor:
     """[batch, heads, length, depth], from that or from [batch, length, heads * depth]."""
     if x.rank == 4:
         return x
@@ -116,7 +116,7 @@ def _by_head(b: Builder, x: Tensor, heads: int) -> Tensor:
     return b.move_axis(b.reshape(x, (*x.shape[:2], heads, -1)), 2, 1)
 
 
-def _like(b: Builder, heads: Tensor, source: Tensor) -> Tensor:
+def joined_like(b: Builder, heads: Tensor, source: Tensor) -> Tensor:
     """Join the heads again if the source had them joined."""
     if source.rank == 4:
         return heads

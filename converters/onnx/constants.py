@@ -1,20 +1,15 @@
 """Ops whose result is known at conversion, since all shapes are."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from npubridge.converters.common.indexing import arange
-from npubridge.converters.common.operands import ints, number, positions
+from npubridge.converters.common.operands import ints, positions
 from npubridge.converters.onnx.operands import onnx_op
-from npubridge.errors import ConversionError
 from npubridge.frontend.readers.onnx_tensors import element_type
 from npubridge.ir.builder import Builder
 from npubridge.ir.emitter import check_size
 from npubridge.ir.ops.spec import require
 from npubridge.ir.tensor import Array, Tensor
-
-Branch = Callable[[], list[Tensor]]
 
 onnx_op("Range")(arange)
 
@@ -63,15 +58,3 @@ def eye_like(b: Builder, x: Tensor, *, dtype: int | None = None, k: int = 0) -> 
 def non_zero(b: Builder, x: Tensor) -> Tensor:
     check_size((x.rank, int(np.count_nonzero(x.value))))
     return b.constant(np.argwhere(x.value).T, "int64")
-
-
-@onnx_op("If")
-def branch(
-    b: Builder, condition: Tensor, *, then_branch: Branch, else_branch: Branch
-) -> list[Tensor]:
-    if not condition.is_constant:
-        raise ConversionError(
-            "its condition depends on the input's values, and a static graph cannot branch. "
-            "Export one branch, or compute both and choose with Where."
-        )
-    return then_branch() if number(condition) else else_branch()

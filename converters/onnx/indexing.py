@@ -1,4 +1,4 @@
-"""Ops that read or write elements by index."""
+"""Ops that read elements by index."""
 
 import math
 from collections.abc import Sequence
@@ -7,56 +7,31 @@ from functools import reduce
 import numpy as np
 
 from npubridge.converters.common.indexing import trilu
-from npubridge.converters.common.operands import number, one_of, positions
+from npubridge.converters.common.operands import number, positions
 from npubridge.converters.onnx.operands import onnx_op
 from npubridge.ir.arranger import MAX_INDICES, Ints, positive_axis
 from npubridge.ir.builder import Builder
 from npubridge.ir.emitter import check_size
 from npubridge.ir.ops.spec import require
-from npubridge.ir.tensor import Array, Tensor
-
-# Of one place by a scatter that combines; each repeat needs ops of its own.
-_MAX_REPEATS = 256
+from npubridge.ir.tensor import Tensor
 
 onnx_op("Trilu")(trilu)
 
 
 @onnx_op("Gather")
 def gather(b: Builder, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
-    return b.take(x, _from_start(b, indices, x.shape[positive_axis(axis, x.rank)]), axis)
+    return b.take(x, from_start(b, indices, x.shape[positive_axis(axis, x.rank)]), axis)
 
 
 @onnx_op("GatherElements")
 def gather_elements(b: Builder, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
-    return b.take(b.reshape(x, [-1]), _element_places(b, x, indices, axis), 0)
+    return b.take(b.reshape(x, [-1]), element_places(b, x, indices, axis), 0)
 
 
 @onnx_op("GatherND")
 def gather_nd(b: Builder, x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
-    rows, places = _rows_and_places(b, x, indices, batch_dims)
+    rows, places = rows_and_places(b, x, indices, batch_dims)
     return b.take(rows, places, 0)
-
-
-@onnx_op("ScatterElements", "Scatter")
-def scatter_elements(
-    b: Builder,
-    x: Tensor,
-    indices: Tensor,
-    updates: Tensor,
-    *,
-    axis: int = 0,
-    reduction: str = "none",
-) -> Tensor:
-    places = _element_places(b, x, indices, axis)
-    return b.reshape(_scattered(b, b.reshape(x, [-1]), places, updates, reduction), x.shape)
-
-
-@onnx_op("ScatterND")
-def scatter_nd(
-    b: Builder, x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none"
-) -> Tensor:
-    rows, places = _rows_and_places(b, x, indices, 0)
-    return b.reshape(_scattered(b, rows, places, updates, reduction), x.shape)
 
 
 @onnx_op("Compress")
@@ -77,7 +52,7 @@ def one_hot(
     return b.where(b.binary("logical_or", *hits), b.take(values, 1, 0), b.take(values, 0, 0))
 
 
-def _from_start(b: Builder, indices: Tensor, extent: int) -> Tensor:
+def from_start(b: Builder, indices: Tensor, extent: int) -> Tensor:
     """Negative indices count from the end, which TFLite's do not."""
     require("int" in indices.dtype, f"the indices are {indices.dtype}, not integers")
     if indices.is_constant:
@@ -98,20 +73,20 @@ def _flat(b: Builder, coordinates: Sequence[Tensor], extents: Ints) -> Tensor:
     return reduce(b.add, sorted(terms, key=lambda term: not term.is_constant))
 
 
-def _element_places(b: Builder, x: Tensor, indices: Tensor, axis: int) -> Tensor:
+def element_places(b: Builder, x: Tensor, indices: Tensor, axis: int) -> Tensor:
     axis = positive_axis(axis, x.rank)
     fits = indices.rank == x.rank and all(
         indices.shape[other] <= x.shape[other] for other in range(x.rank) if other != axis
     )
     require(fits, f"indices {list(indices.shape)} do not fit {list(x.shape)}")
     coordinates = [
-        _from_start(b, indices, x.shape[axis]) if other == axis else positions(b, n, other, x.rank)
+        from_start(b, indices, x.shape[axis]) if other == axis else positions(b, n, other, x.rank)
         for other, n in enumerate(indices.shape)
     ]
     return _flat(b, coordinates, x.shape)
 
 
-def _rows_and_places(b: Builder, x: Tensor, indices: Tensor, batch: int) -> tuple[Tensor, Tensor]:
+def rows_and_places(b: Builder, x: Tensor, indices: Tensor, batch: int) -> tuple[Tensor, Tensor]:
     """x with its indexed axes merged into the first, and the indices as positions along that."""
     fits = 0 <= batch < indices.rank and indices.shape[:batch] == x.shape[:batch]
     fits = fits and 0 < indices.shape[-1] <= x.rank - batch
@@ -120,35 +95,8 @@ def _rows_and_places(b: Builder, x: Tensor, indices: Tensor, batch: int) -> tupl
     coordinates = [
         positions(b, extent, axis, indices.rank - 1)
         if axis < batch
-        else _from_start(b, b.take(indices, axis - batch, -1), extent)
+        else from_start(b, b.take(indices, axis - batch, -1), extent)
         for axis, extent in enumerate(extents)
     ]
     rows = b.reshape(x, (math.prod(extents), *x.shape[len(extents) :]))
     return rows, _flat(b, coordinates, extents)
-
-
-def _scattered(b: Builder, rows: Tensor, places: Tensor, updates: Tensor, reduction: str) -> Tensor:
-    """With constant places, writing is a selection from the old rows and the new ones."""
-    combiners = {"add": b.add, "mul": b.mul, "max": b.maximum, "min": b.minimum}
-    one_of("reduction", reduction, ("none", *combiners))
-    count, targets = rows.shape[0], places.value.ravel()
-    check_size([count + len(targets)], MAX_INDICES)
-    updates = b.reshape(updates, (len(targets), *rows.shape[1:]))
-
-    def written(old: Tensor, new: Tensor, at: Array) -> Tensor:
-        sources = np.arange(count)
-        sources[at] = count + np.arange(len(at))
-        if (sources >= count).all():
-            return b.take(new, sources - count, 0)
-        return b.take(b.concat([old, new], 0), sources, 0)
-
-    if reduction == "none":
-        return written(rows, updates, targets)
-    repeats = np.bincount(targets, minlength=1).max()
-    require(repeats <= _MAX_REPEATS, f"one place is written more than {_MAX_REPEATS} times")
-    waiting = np.arange(len(targets))
-    while waiting.size:
-        distinct, first = np.unique(targets[waiting], return_index=True)
-        new = combiners[reduction](b.take(rows, distinct, 0), b.take(updates, waiting[first], 0))
-        rows, waiting = written(rows, new, distinct), np.delete(waiting, first)
-    return rows

@@ -7,7 +7,7 @@ from npubridge.converters.common.operands import one_of
 from npubridge.converters.onnx.operands import onnx_op
 from npubridge.errors import ConversionError
 from npubridge.frontend.graph import Node
-from npubridge.ir.arranger import Ints, positive_axis
+from npubridge.ir.arranger import Ints
 from npubridge.ir.builder import Builder
 from npubridge.ir.tensor import Tensor
 
@@ -48,18 +48,13 @@ def layer_normalization(
     axis: int = -1,
     epsilon: float = 1e-5,
     stash_type: int = 1,
-    node: Node,
 ) -> list[Tensor]:
     result = norms.layer_norm(b, x, scale, bias, axis, epsilon)
-    if not any(node.outputs[1:]):
-        return [result]
-    axes = range(positive_axis(axis, x.rank), x.rank)
-    mean = b.reduce("mean", x, axes)
-    variance = b.reduce("mean", b.pow(b.sub(x, mean), 2), axes)
-    return [result, mean, b.unary("rsqrt", b.add(variance, epsilon))]
+    return [result, *norms.statistics(b, x, axis, epsilon)]
 
 
-@onnx_op("RMSNormalization")
+# ONNX Runtime writes the second name, in the standard domain.
+@onnx_op("RMSNormalization", "SimplifiedLayerNormalization")
 def rms_normalization(
     b: Builder,
     x: Tensor,

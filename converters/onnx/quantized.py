@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from npubridge.converters.onnx import activations, linear, pooling, quantized_values
+from npubridge.converters.onnx import activations, dynamic, linear, pooling, quantized_values
 from npubridge.converters.onnx.operands import onnx_op, onnxruntime_op
 from npubridge.errors import ConversionError
 from npubridge.frontend.graph import Node
@@ -54,6 +54,8 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Tensor:
+    if not scale.is_constant and scale.size == 1:
+        return dynamic.dequantized(b, x, scale, zero)
     real = quantized_values.decode(b, x, *_parameters(x, scale, zero, axis, block_size))
     # TFLite has no scales by block, so such weights count as plain floats.
     return b.constant(real.value) if block_size and real.is_constant else real
@@ -129,6 +131,14 @@ def gemm(
 def concat(b: Builder, scale: Tensor, zero: Zero, *triples: Tensor, axis: int) -> Tensor:
     parts = [dequantize(b, *triples[start : start + 3]) for start in range(0, len(triples), 3)]
     return _requantized(b, b.concat(parts, axis), scale, zero, triples[0])
+
+
+@onnxruntime_op("QLinearWhere")
+def where(b: Builder, condition: Tensor, *operands: Tensor) -> Tensor:
+    """The operands are two values with their scales and zero points, then the result's two."""
+    chosen, otherwise = dequantize(b, *operands[:3]), dequantize(b, *operands[3:6])
+    scale, zero = operands[6:]
+    return quantize(b, b.where(condition, chosen, otherwise), scale, zero)
 
 
 @onnxruntime_op("QLinearSigmoid", "QLinearLeakyRelu")

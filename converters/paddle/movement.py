@@ -91,9 +91,7 @@ def concat(b: Builder, parts: list[Tensor], axis: IntList = 0) -> Tensor:
     return b.concat([part if part.rank else b.reshape(part, [1]) for part in parts], integer(axis))
 
 
-@paddle_op("stack")
-def stack(b: Builder, parts: list[Tensor], *, axis: int = 0) -> Tensor:
-    return b.concat([b.unsqueeze(part, [axis]) for part in parts], axis)
+paddle_op("stack")(shapes.stack)
 
 
 @paddle_op("split")

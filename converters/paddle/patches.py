@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from npubridge.converters.paddle.movement import stack
+from npubridge.converters.common.shapes import stack
 from npubridge.converters.paddle.operands import paddle_op
 from npubridge.errors import ConversionError
 from npubridge.ir.arranger import Ints

@@ -5,7 +5,7 @@ from functools import partial
 
 from npubridge.converters.common import recurrent
 from npubridge.converters.common.operands import one_of
-from npubridge.converters.paddle.movement import stack
+from npubridge.converters.common.shapes import stack
 from npubridge.converters.paddle.operands import paddle_op, require_inference
 from npubridge.ir.builder import Builder
 from npubridge.ir.ops.spec import require

@@ -69,8 +69,6 @@ class Graph:
         self._nodes: list[Node] = []
         self._outputs: list[str] = []
         self._scales: dict[str, SourceScale] = {}
-        # State that the model declares, by input: the output that feeds it, and its first value.
-        self._state: dict[str, tuple[str, NDArray[Any]]] = {}
         self._defined: set[str] = set()
         self._node_names: set[str] = set()
 

@@ -21,6 +21,13 @@ from npubridge.ir.tensor import Array, Shape, Tensor, constant
 
 Values = MutableMapping[str, Tensor]
 TYPES = ("float32", "bool", "int8", "uint8", "int16", "int32", "int64")
+# The op and type of a stand-in for a list of tensors, which are its inputs.
+SEQUENCE = "sequence"
+# What to do about a node of these domains that has no converter.
+_DOMAIN_ADVICE = {
+    "com.microsoft.nchwc": " ONNX Runtime rearranged it for one kind of CPU. Convert the original "
+    "model, or optimize it at the level ORT_ENABLE_EXTENDED."
+}
 
 
 @dataclass
@@ -28,6 +35,16 @@ class _Budget:
     """Elements of constants that nodes have computed, less an allowance for each weight."""
 
     elements: int = 0
+    inner_nodes: int = 0
+
+    def unroll(self, nodes: Sequence[Node]) -> None:
+        """Count one run of a nested graph. Loops in loops would otherwise never end."""
+        self.inner_nodes += max(1, len(nodes))
+        if self.inner_nodes > limits.MAX_NODES:
+            raise ConversionError(
+                f"with its loops unrolled, the model has more than {limits.MAX_NODES:,} nodes, the "
+                "limit. Export it for fewer steps, with its states as inputs and outputs."
+            )
 
     def grant(self, weight: Tensor) -> None:
         # Enough for a model to cast, dequantize, scale and transpose each of its weights.
@@ -58,6 +75,8 @@ class Sweep:
     owner: str = ""
     inputs: dict[str, Tensor] = field(default_factory=dict)
     causes: dict[str, str] = field(default_factory=dict)
+    # False where the graph may later be cut between any two nodes.
+    allows_sequences: bool = True
 
     @cached_property
     def read(self) -> set[str]:
@@ -97,6 +116,15 @@ class Sweep:
                 raise ConversionError(
                     f"its converter does not give the outputs {missing}. "
                     "Export the model for inference, or cut the graph before them."
+                )
+            named = zip(node.outputs, results, strict=False)
+            lists = [name for name, result in named if result.op == SEQUENCE]
+            if lists and not self.owner and not self.allows_sequences:
+                raise ConversionError("it gives a sequence, which a .tflite file cannot pass on.")
+            if not self.owner and any(name in (*self.outputs, *self.cut_inputs) for name in lists):
+                raise ConversionError(
+                    "it gives a sequence, and the inputs and outputs of a .tflite file are "
+                    "tensors. Join it with ConcatFromSequence, or return its elements one by one."
                 )
         except ConversionError as error:
             self.causes[node.name] = str(error)
@@ -143,7 +171,8 @@ class Sweep:
         if converter is not None:
             _check_call(converter, node)
         elif node.body is None:
-            raise ConversionError("no converter is registered for it.")
+            advice = _DOMAIN_ADVICE.get(node.domain, "")
+            raise ConversionError(f"no converter is registered for it.{advice}")
         if not all(name in values for name in node._reads()):
             return None
         self.builder._sources = (self.owner or node.name,)
@@ -177,6 +206,7 @@ class Sweep:
         (owner,) = sources = self.builder._sources
         visible = dict.fromkeys(name for name in graph._outer_names() if name in outer)
         nodes, shared = graph._needed(graph._outputs, visible), (self.builder, self.budget)
+        self.budget.unroll(nodes)
         inner = Sweep(graph, nodes, graph._outputs, self.lineage, (), values, *shared, owner)
         inner.add_constants()
         for node in nodes:

@@ -17,6 +17,8 @@ REFUSALS = (
     "elements_mean", "scatternd_mean", "mod_float_edge_cases",
     # Types and scales that TFLite lacks.
     "float8", "float4", "int4", "int2", "e4m3", "e5m2", "int16", "blocked", "quantizelinear_axis",
+    # The form of Scan that opset 9 replaced.
+    "test_scan_sum",
     # ONNX Runtime disagrees with the expected values.
     "dilations_large_count_include_pad_is_1_ceil_mode_is_true",
 )  # fmt: skip

@@ -1,4 +1,4 @@
-"""Quantized ONNX: scales become pins, and whatever reads integer codes is exact."""
+"""Quantized ONNX: the source scales are kept, and whatever reads quantized values is exact."""
 
 import ml_dtypes
 import numpy as np
@@ -27,13 +27,13 @@ SCALES = {
 IMAGE = {"x": floats(1, 4, 4, 6)}
 
 
-def codes(dtype, *shape):
+def integers(dtype, *shape):
     limits = np.iinfo(dtype)
     return np.random.default_rng(shape).integers(limits.min, limits.max + 1, shape).astype(dtype)
 
 
 def after_quantizing(body, **weights):
-    """A model in which `q` holds the input's codes."""
+    """A model in which `q` holds the quantized input."""
     text = f"g (float[1,4,4,6] x) => (y) {{ q = QuantizeLinear(x, s, z) {body} }}"
     return parsed(text, **{**SCALES, **weights})
 
@@ -41,7 +41,7 @@ def after_quantizing(body, **weights):
 @pytest.mark.parametrize("domain", ["", "com.microsoft."])
 @pytest.mark.parametrize("zero", [np.int8(-3), np.uint8(120), np.uint8(0), np.int16(0)])
 @pytest.mark.parametrize("scale", [0.02, 1])
-def test_a_pair_becomes_one_pin(domain, zero, scale):
+def test_a_pair_becomes_one_source_scale(domain, zero, scale):
     model = parsed(
         f"""g (float[1,4,4,6] x) => (y) {{
             q = {domain}QuantizeLinear(x, s, z)
@@ -69,11 +69,11 @@ def test_a_pair_becomes_one_pin(domain, zero, scale):
         'm = Resize(q, "", scales)',
     ],
 )
-def test_codes_that_are_only_moved_never_become_integers(move):
+def test_quantized_values_that_are_only_moved_never_become_integers(move):
     model = after_quantizing(
         f"{move} y = DequantizeLinear(m, s, z)",
         pads=ints(0, 0, 1, 2, 0, 0, 0, 1),
-        fixed=codes("uint8", 1, 2, 4, 6),
+        fixed=integers("uint8", 1, 2, 4, 6),
         order=ints(3, 0, 1),
         scales=np.float32([1, 1, 2, 2]),
     )
@@ -92,13 +92,13 @@ def test_codes_that_are_only_moved_never_become_integers(move):
         "r = QuantizeLinear(x, s2, z2) m = Concat <axis = 0> (q, r) y = DequantizeLinear(m, s, z)",
     ],
 )
-def test_other_uses_of_codes_are_exact(use):
+def test_other_uses_of_quantized_values_are_exact(use):
     assert_same(after_quantizing(use), IMAGE)
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8"])
 def test_an_integer_input_is_dequantized(dtype):
-    assert_op("DequantizeLinear", codes(dtype, 3, 50), np.float32(0.1), np.array(9, dtype))
+    assert_op("DequantizeLinear", integers(dtype, 3, 50), np.float32(0.1), np.array(9, dtype))
 
 
 def test_weights_keep_their_steps():
@@ -108,7 +108,7 @@ def test_weights_keep_their_steps():
         weight = DequantizeLinear <axis = 0> (w, steps)
         bias = DequantizeLinear <axis = 0> (b, bias_steps)
         y = Conv(real, weight, bias)""",
-        w=codes("int8", 3, 4, 3, 3),
+        w=integers("int8", 3, 4, 3, 3),
         steps=steps,
         b=np.int32([900, -70, 5]),
         bias_steps=steps * SCALES["s"],
@@ -124,7 +124,7 @@ def test_four_bit_weights_in_blocks():
             weight = DequantizeLinear <axis = 0, block_size = 4> (w, steps)
             y = MatMul(x, weight)
         }""",
-        w=(codes("int8", 6, 3) // 16).astype(ml_dtypes.int4),
+        w=(integers("int8", 6, 3) // 16).astype(ml_dtypes.int4),
         steps=np.abs(floats(2, 3)),
     )
     assert_same(model, {"x": floats(2, 6)})
@@ -150,9 +150,9 @@ def test_qlinear_ops_are_within_one_step(op):
     scale, zero = ("fine", "none") if "fine" in op else ("s2", "z2" if "z2" in op else "z")
     model = after_quantizing(
         f"rows = Flatten <axis = 3> (q) r = {op} y = DequantizeLinear(r, {scale}, {zero})",
-        w=codes("uint8", 3, 4, 3, 3),
-        columns=codes("uint8", 6, 3),
-        row=codes("uint8", 6),
+        w=integers("uint8", 3, 4, 3, 3),
+        columns=integers("uint8", 6, 3),
+        row=integers("uint8", 6),
         steps=np.float32([0.002, 0.004, 0.001]),
         zeros=np.uint8([128] * 3),
         bias=np.int32([9000, -7000, 50]),
