@@ -13,6 +13,7 @@ from npubridge.frontend.readers import Model, read_model
 from npubridge.frontend.translate import Cut
 from npubridge.pipeline import options
 from npubridge.pipeline.convert import convert
+from npubridge.pipeline.sampling import normalisation_warnings
 from npubridge.result import Result
 from npubridge.samples.batches import peek
 from npubridge.samples.feeds import Samples
@@ -61,7 +62,15 @@ def convert_subgraph(
     chosen.progress("Reading the model")
     first_samples, calibration = peek(calibration)
     chosen = replace(chosen, first_samples=first_samples)
-    return convert(read_model(graph), chosen, calibration)
+    result = convert(read_model(graph, chosen.hints), chosen, calibration)
+    warn_of_normalisation(result, chosen)
+    return result
+
+
+def warn_of_normalisation(result: Result, chosen: options.Options) -> None:
+    report = result.report
+    added = normalisation_warnings(chosen, any(port.mean for port in report.inputs))
+    result.report = replace(report, warnings=(*report.warnings, *added))
 
 
 def make_options(

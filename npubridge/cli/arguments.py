@@ -4,10 +4,12 @@ import argparse
 import json
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from npubridge.errors import ConversionError
+from npubridge.files import require_writable
 
 if TYPE_CHECKING:
     from npubridge.report import Report
@@ -31,7 +33,7 @@ def add_target(parser: argparse.ArgumentParser) -> None:
         "--target",
         "-t",
         default="apu",
-        help="apu (default), edgetpu, ethos-u, xnnpack, or a plug-in's",
+        help="apu (default), edgetpu, ethos-u, xnnpack, a variant like ethos-u85, or a plug-in's",
     )
     add_plugin(parser)
 
@@ -59,7 +61,9 @@ def add_report(parser: argparse.ArgumentParser) -> None:
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="an ONNX file, or a Paddle model's file or folder")
+    parser.add_argument(
+        "model", help="an ONNX, .pt2 or .tflite file, or a Paddle model's file or folder"
+    )
     add_target(parser)
     add_report(parser)
     add = parser.add_argument
@@ -198,19 +202,47 @@ def _by_name(flag: str, entries: list[str]) -> dict[str, str]:
     return {name: value for name, _, value in (entry.rpartition("=") for entry in entries)}
 
 
+def given_files(parsed: argparse.Namespace) -> list[str | Path | None]:
+    """The paths that the flags of `add_model` read."""
+    constants = [entry.rpartition("=")[2] for entry in parsed.constant]
+    return [parsed.model, *parsed.plugin, *constants]
+
+
 def require_distinct(given: Iterable[str | Path | None], written: Iterable[Path]) -> None:
     """Refuse, before any work, paths that cannot be written or would replace an input."""
-    seen = {os.path.realpath(path) for path in given if path}
+    read, written = [Path(path) for path in given if path], list(written)
     for path in written:
-        if os.path.realpath(path) in seen:
+        require_writable(path)
+    if any(path.exists() for path in written):
+        read += [file for path in read for file in _files_behind(path)]
+    seen = set(map(_identity, read))
+    for path in written:
+        if _identity(path) in seen:
             raise ConversionError(
                 f"writing {path} would replace another file of this command. Pick a new name."
             )
-        if path.is_dir():
-            raise ConversionError(f"cannot write {path}: it is a folder. Give a file name.")
-        if not path.parent.is_dir():
-            raise ConversionError(f"cannot write {path}: there is no folder {path.parent}.")
-        seen.add(os.path.realpath(path))
+        seen.add(_identity(path))
+
+
+def _files_behind(path: Path) -> list[Path]:
+    """A folder's images, or a model's weights. Whatever is unreadable is reported later."""
+    from npubridge.frontend.readers import model_files
+    from npubridge.samples.images import image_paths
+
+    found: list[Path] = []
+    with suppress(ConversionError, OSError):
+        found += image_paths(path, visited=set()) if path.is_dir() else ()
+        found += () if path.suffix.lower() in (".npy", ".npz") else model_files(path)
+    return found
+
+
+def _identity(path: Path) -> object:
+    """The same for all names of a file, also where the file system ignores case."""
+    try:
+        status = path.stat()
+    except OSError:
+        return os.path.realpath(path)
+    return status.st_dev, status.st_ino
 
 
 def show(report: "Report", paths: Iterable[Path], *, every_op: bool) -> None:

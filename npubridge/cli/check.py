@@ -20,9 +20,9 @@ def _run(parsed: argparse.Namespace) -> int:
     from npubridge.frontend.readers import read_model
     from npubridge.pipeline.convert import predict
 
-    arguments.require_distinct([parsed.model, *parsed.plugin], parsed.report)
+    arguments.require_distinct(arguments.given_files(parsed), parsed.report)
     arguments.load_plugins(parsed)
     options = make_options(parsed.target, **arguments.model_keywords(parsed))
-    report = predict(read_model(parsed.model), options)
+    report = predict(read_model(parsed.model, options.hints), options)
     arguments.show(report, parsed.report, every_op=parsed.ops)
     return 0

@@ -66,7 +66,7 @@ def _run(parsed: argparse.Namespace) -> int:
 
 
 def _given(parsed: argparse.Namespace) -> list[str | Path | None]:
-    return [parsed.model, parsed.calibration, parsed.labels, *parsed.plugin]
+    return [*arguments.given_files(parsed), parsed.calibration, parsed.labels]
 
 
 def _write_model(parsed: argparse.Namespace, keywords: dict[str, Any]) -> tuple[str, list[Path]]:
@@ -77,7 +77,9 @@ def _write_model(parsed: argparse.Namespace, keywords: dict[str, Any]) -> tuple[
     compiler = None
     if parsed.compile:
         compiler = Compiler(get_target(parsed.target), parsed.accelerator, parsed.compiler_arg)
-        arguments.require_distinct(_given(parsed), [compiler.output_for(parsed.output)])
+        arguments.require_distinct(
+            _given(parsed), [compiler.output_for(parsed.output), *parsed.report]
+        )
     result = convert_subgraph(parsed.model, parsed.target, **keywords)
     files, report = {parsed.output: result.tflite}, result.report
     if compiler:
@@ -87,10 +89,11 @@ def _write_model(parsed: argparse.Namespace, keywords: dict[str, Any]) -> tuple[
     if parsed.strict and (found := report.compiler) and found.cpu_ops:
         heading = f"strict mode: {found.compiler} leaves {found.cpu_ops} ops on the CPU:"
         raise ConversionError("\n  ".join([heading, *found.refusals]))
-    for path, content in files.items():
-        write_atomically(path, content)
+    # The model goes last, so that no other failure costs the older one.
     for path in parsed.report:
         report.save(path)
+    for path, content in reversed(files.items()):
+        write_atomically(path, content)
     return str(report), [*files, *parsed.report]
 
 

@@ -1,6 +1,6 @@
 """From the source graph to the IR: which part, at which shapes, and what to say if it fails."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -31,13 +31,15 @@ class Cut:
         """The whole graph keeps even the inputs that nothing reads."""
         return not self.inputs and not self.outputs
 
-    def for_graph(self, graph: Graph) -> "Cut":
+    def for_graph(self, graph: Graph, state: Collection[str]) -> "Cut":
         """The cut, with a shape that was given without a name assigned to the only input."""
         if ONLY_INPUT not in self.shapes:
             return self
         shapes = dict(self.shapes)
         shape = shapes.pop(ONLY_INPUT)
-        names = [name for name in self.inputs or graph._inputs if name not in self.constants]
+        names = [
+            name for name in self.inputs or graph._inputs if name not in (*self.constants, *state)
+        ]
         if len(names) != 1:
             raise ConversionError(
                 f"the shape {list(shape)} needs a name, since the inputs are {names}. "
@@ -89,8 +91,8 @@ def start_sweep(graph: Graph, cut: Cut, lineage: Sequence[str], notes: list[str]
         for name, declaration in (given | graph._inputs).items()
         if (cut.is_whole or name in sweep.read) and name not in cut.constants
     }
-    if graph.framework == "paddle":
-        # Paddle takes declared extents for hints, and runs a model at others too.
+    if graph.framework in ("paddle", "tflite"):
+        # Paddle and LiteRT take declared extents for hints, and run a model at others too.
         declared |= {
             name: Declaration((None,) * len(declaration.shape), declaration.dtype)
             for name, declaration in declared.items()

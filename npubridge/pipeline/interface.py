@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import islice
 
 from npubridge.errors import ConversionError
 from npubridge.frontend.graph import Graph
+from npubridge.frontend.readers.torch import TorchGraph
 from npubridge.frontend.translate import translate
 from npubridge.ir.builder import Builder
 from npubridge.ir.ops import SPECS
@@ -13,8 +15,11 @@ from npubridge.ir.tensor import Tensor
 from npubridge.layout.boundary import Port
 from npubridge.pipeline.open_axes import with_open_axes_fixed
 from npubridge.pipeline.options import Options
+from npubridge.pipeline.sampling import source_feeds
+from npubridge.pipeline.split_outputs import split_outputs
 
 Ports = dict[str, Port]
+_SPLIT_SAMPLES = 2
 _SAME_SHAPE = "Check the pair and `shapes`; a cache that grows must be exported at a fixed length"
 
 
@@ -22,11 +27,55 @@ def source_program(
     graph: Graph, options: Options, notes: list[str]
 ) -> tuple[Program, Ports, Ports]:
     """The program that no rule has touched, with its input and output ports."""
+    declared = declared_state(graph)
+    options = replace(options, state=declared | dict(options.state))
     cut = with_open_axes_fixed(graph, options, notes)
     source = translate(graph, cut, options.target._lineage, notes)
+    # A cut may leave out a state that the model declares.
+    cut_off = [
+        n for n, out in declared.items() if n not in source.inputs or out not in source.outputs
+    ]
+    options = replace(options, state={n: o for n, o in options.state.items() if n not in cut_off})
+    if isinstance(graph, TorchGraph):
+        notes += [_buffer_note(graph, name) for name in graph.state if name in options.state]
+    if options.split_outputs:
+        source, options = _with_split_outputs(source, graph, options, notes)
     source = _with_int32_ports(source, options)
     inputs, outputs = options.ports(source)
     return source, _with_state(inputs, outputs, options), outputs
+
+
+def declared_state(graph: Graph) -> dict[str, str]:
+    """The state that the model itself keeps, which has become inputs and outputs."""
+    return dict(graph.state) if isinstance(graph, TorchGraph) else {}
+
+
+def _buffer_note(graph: TorchGraph, name: str) -> str:
+    start = "the buffer's value, which is not zero" if graph.first_state[name].any() else "zero"
+    return (
+        f"The buffer {name!r} is now an input. Start it at {start}, and feed it from the output "
+        f"{graph.state[name]!r}."
+    )
+
+
+def _with_split_outputs(
+    source: Program, graph: Graph, options: Options, notes: list[str]
+) -> tuple[Program, Options]:
+    """Parts inherit the layout and type that were asked for their output."""
+    _with_state(*replace(options, io_layout="source", io_dtype="float32").ports(source), options)
+    samples = "random" if options.first_samples is None else options.first_samples
+    feeds = islice(source_feeds(source, graph, options, options.state, samples), _SPLIT_SAMPLES)
+    source, renamed = split_outputs(source, feeds, options.state.values(), notes)
+
+    def inherited(given: str | Mapping[str, str]) -> str | Mapping[str, str]:
+        if isinstance(given, str):
+            return given
+        parts = {part: given[name] for name in renamed if name in given for part in renamed[name]}
+        return parts | {name: value for name, value in given.items() if name not in renamed}
+
+    return source, replace(
+        options, io_layout=inherited(options.io_layout), io_dtype=inherited(options.io_dtype)
+    )
 
 
 def _with_int32_ports(program: Program, options: Options) -> Program:

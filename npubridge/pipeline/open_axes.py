@@ -13,7 +13,7 @@ from npubridge.samples.shapes import Glimpse, filled, glimpses, is_image_folder
 
 def with_open_axes_fixed(graph: Graph, options: Options, notes: list[str]) -> Cut:
     """The cut, with a shape for each input whose open axes `shapes` does not fix."""
-    cut = options.cut.for_graph(graph)
+    cut = options.cut.for_graph(graph, options.state)
     fed = [name for name in cut.inputs or graph._inputs if name not in cut.constants]
     unfixed = {
         name: declaration.shape

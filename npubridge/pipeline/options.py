@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from npubridge.errors import ConversionError
+from npubridge.frontend.readers.torch_module import Hints
 from npubridge.frontend.translate import ONLY_INPUT, Cut
 from npubridge.ir.program import Program
 from npubridge.ir.tensor import Array, Tensor
@@ -91,6 +92,10 @@ class Options:
             raise ConversionError(f"both `state` and `constants` name {both}. Choose one.")
         if not callable(self.progress):
             raise ConversionError("`progress` must be a function that takes a line, such as print.")
+
+    @property
+    def hints(self) -> Hints:
+        return Hints(self.cut, self.first_samples, self.state)
 
     def ports(self, program: Program) -> tuple[dict[str, Port], dict[str, Port]]:
         """How the file holds the program's inputs, and its outputs."""

@@ -1,80 +1,141 @@
 """The user's samples as feeds of the file, and what looks wrong with them."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from npubridge.errors import ConversionError
+from npubridge.frontend.graph import Graph
+from npubridge.frontend.readers.torch import TorchGraph
 from npubridge.ir.interpret import interpret
+from npubridge.ir.program import Program
 from npubridge.ir.tensor import Array
 from npubridge.pipeline.options import Options
-from npubridge.pipeline.prepare import Prepared
 from npubridge.quantize.taps import Feed
-from npubridge.result import input_spec
 from npubridge.samples.batches import peek
-from npubridge.samples.feeds import Samples, read_samples
-from npubridge.samples.shapes import glimpses
+from npubridge.samples.feeds import InputSpec, Samples, read_samples
+from npubridge.samples.shapes import glimpses, is_image_folder
+
+if TYPE_CHECKING:
+    from npubridge.pipeline.prepare import Prepared
 
 _ENOUGH_SAMPLES = 16
 
 
-def file_feeds(model: Prepared, options: Options, samples: Samples) -> Iterator[Feed]:
-    """Real values in the file's layouts, in the order of its inputs.
-
-    A state that the samples leave out is the one that the float model gave for the frame before.
-    """
+def file_feeds(model: "Prepared", options: Options, samples: Samples) -> Iterator[Feed]:
+    """Real values in the file's layouts, in the order of its inputs."""
     ports = model.inputs.values()
-    carried = {port.name: port.state for port in ports if port.state}
-    if carried:
+    state = {port.name: port.state for port in ports if port.state}
+    feeds = source_feeds(model.source, model.graph, options, state, samples)
+    return ([port.to_file(feed[port.name]) for port in ports] for feed in feeds)
+
+
+def source_feeds(
+    source: Program, graph: Graph, options: Options, state: Mapping[str, str], samples: Samples
+) -> Iterable[Mapping[str, Array]]:
+    """A state that the samples leave out is what the float model gave for the frame before."""
+    specs = [InputSpec(name, x.shape, np.dtype(x.dtype)) for name, x in source.inputs.items()]
+    frames, first = read_frames(specs, graph, options, state, samples)
+    return with_own_state(partial(interpret, source), state, first, frames) if first else frames
+
+
+def read_frames(
+    specs: Sequence[InputSpec],
+    graph: Graph,
+    options: Options,
+    state: Mapping[str, str],
+    samples: Samples,
+) -> tuple[Iterable[Mapping[str, Array]], dict[str, Array]]:
+    """The samples as feeds, and the first value of each state that they leave out."""
+    first = {spec.name: np.zeros(spec.shape, spec.dtype) for spec in specs if spec.name in state}
+    if first:
         start, samples = peek(samples)
-        given = glimpses(start, [port.name for port in ports if not port.state])
-        carried = {name: output for name, output in carried.items() if name not in given}
-    specs = [input_spec(port) for port in ports if port.name not in carried]
-    if not specs:
-        raise ConversionError(
-            "every input is a state or a constant, so there are no frames to calibrate on. "
-            "Give the states themselves as samples, by name."
-        )
-    feeds: Iterable[Mapping[str, Array]] = read_samples(
+        given = glimpses(start, [spec.name for spec in specs if spec.name not in state])
+        known = graph.first_state if isinstance(graph, TorchGraph) else {}
+        first = {name: known.get(name, zero) for name, zero in first.items() if name not in given}
+        if len(first) == len(specs):
+            raise ConversionError(
+                "every input is a state or a constant, so there are no frames to calibrate on. "
+                "Give the states themselves as samples, by name."
+            )
+    frames = read_samples(
         samples,
-        specs,
+        [spec for spec in specs if spec.name not in first],
         mean=options.mean,
         std=options.std,
         bgr=options.bgr,
         ignored=options.cut.constants,
     )
-    if carried:
-        feeds = _with_own_state(model, carried, feeds)
-    return ([port.to_file(feed[port.name]) for port in ports] for feed in feeds)
+    return frames, first
 
 
-def _with_own_state(
-    model: Prepared, carried: Mapping[str, str], frames: Iterable[Mapping[str, Array]]
+def with_own_state(
+    step: Callable[[Mapping[str, Array]], Mapping[str, Array]],
+    pairs: Mapping[str, str],
+    state: Mapping[str, Array],
+    frames: Iterable[Mapping[str, Array]],
 ) -> Iterator[Mapping[str, Array]]:
-    ports = [model.inputs[name] for name in carried]
-    state = {port.name: np.zeros(port.source_shape, port.source_dtype) for port in ports}
     for index, frame in enumerate(frames):
         if lost := [name for name, value in state.items() if not np.isfinite(value).all()]:
             raise ConversionError(
-                f"the state {lost[0]!r} holds NaN or infinity after frame {index - 1}. Check the "
-                "pairs in `state` and the frames' scale, or give the state in the samples too."
+                f"the state {lost[0]!r} holds NaN or infinity at frame {index}. Check the pairs "
+                "in `state` and the frames' scale, or give the state in the samples too."
             )
         feed = {**frame, **state}
         yield feed
-        results = interpret(model.source, feed)
-        state = {name: results[output] for name, output in carried.items()}
+        results = step(feed)
+        state = {name: results[pairs[name]] for name in state}
+
+
+def normalisation_warnings(options: Options, has_pixel_input: bool) -> Iterator[str]:
+    """What is wrong with `mean`, `std` and `bgr`, whatever the samples hold."""
+    reads_images = is_image_folder(options.first_samples)
+    given = " and ".join(f"`{key}`" for key in ("mean", "std") if getattr(options, key))
+    if given and not (reads_images or has_pixel_input or options.labels):
+        yield (
+            f"{given} had no effect: the samples are not a folder of images, and no input takes "
+            'raw pixels. Normalise the samples yourself; for raw pixels, add io_dtype="uint8".'
+        )
+    elif options.mean and options.std:
+        mean, std = max(map(abs, options.mean)), max(options.std)
+        # A std of exactly 1 only leaves the pixels unscaled, as in Caffe's models.
+        if (mean > 2 and std < 1) or (0 < mean < 1 and std > 2):
+            yield (
+                f"`mean` ({mean:g}) and `std` ({std:g}) seem to be in different units. Give both "
+                "for pixels of 0 to 255: multiply the smaller one by 255."
+            )
+    if options.bgr and not reads_images:
+        yield (
+            "`bgr` had no effect, since it only says how to read a folder of images. Give the "
+            "samples, and the file's input, in the channel order that the model was trained on."
+        )
+
+
+def _is_flat(values: Array) -> bool:
+    return bool(np.allclose(values, values.flat[0], rtol=1e-6, atol=0))
 
 
 def sample_warnings(
-    model: Prepared, options: Options, count: int, feeds: Sequence[Feed]
+    model: "Prepared", options: Options, count: int, feeds: Sequence[Feed]
 ) -> Iterator[str]:
     """`count` feeds were read, of which these few were kept."""
     batch = min((port.source_shape[:1] or (1,))[0] for port in model.inputs.values())
     count *= batch
     if count < _ENOUGH_SAMPLES:
         yield f"Only {count} calibration samples are too few for sound ranges. Use about 100."
+    if len(feeds) > 1 and all(all(map(np.array_equal, feeds[0], feed)) for feed in feeds):
+        yield "The calibration samples are all the same. Use about 100 different, real inputs."
     for index, port in enumerate(model.inputs.values()):
-        if port.source_dtype != "float32" or len(port.source_shape) != 4:
+        is_data = port.source_dtype == "float32" and not port.state and feeds[0][index].size > 1
+        if is_data and all(_is_flat(port.from_file(feed[index])) for feed in feeds):
+            yield (
+                f"Each calibration sample for {port.name!r} holds a single value throughout, so "
+                "the ranges will not fit real inputs. Use real samples, or if the input never "
+                "changes, fix it with `constants`."
+            )
+        if not is_data or len(port.source_shape) != 4:
             continue
         given = feeds[0][index]
         if port.mean:

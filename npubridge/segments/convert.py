@@ -1,28 +1,30 @@
 """Converting the parts of a plan in turn, each calibrated on what those before it give."""
 
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from npubridge.api import make_options
+from npubridge.api import make_options, warn_of_normalisation
 from npubridge.errors import ConversionError
 from npubridge.frontend.graph import Graph
-from npubridge.frontend.readers import Model, as_onnx
-from npubridge.frontend.readers.onnx import read_onnx
-from npubridge.frontend.readers.paddle import is_paddle_model
+from npubridge.frontend.readers import Model, read_with_onnx
 from npubridge.frontend.sweep import Sweep
 from npubridge.frontend.translate import Cut, start_sweep
 from npubridge.pipeline.convert import convert
+from npubridge.pipeline.interface import declared_state
+from npubridge.pipeline.open_axes import with_open_axes_fixed
 from npubridge.pipeline.options import Options, names
-from npubridge.samples.feeds import InputSpec, Samples, read_samples
+from npubridge.pipeline.sampling import read_frames, with_own_state
+from npubridge.samples.batches import peek
+from npubridge.samples.feeds import InputSpec, Samples, is_random
 from npubridge.segments.chain import Segment, Segments, TfliteSegment, run_segment
 from npubridge.segments.host import HostSegment
 from npubridge.segments.plan import HostPart, plan
+from npubridge.segments.protos import Protos
 from npubridge.targets import Target
 
 
@@ -41,16 +43,23 @@ def convert_segments(
     other arguments are those of `convert_subgraph`. docs/segments.md has the rules.
     """
     options = make_options(target, **arguments)
-    if isinstance(graph, Graph) or (
-        isinstance(graph, str | os.PathLike) and is_paddle_model(Path(graph))
-    ):
-        raise ConversionError(
-            "only an ONNX model can be split into segments. Export the model to ONNX, or "
-            "convert its parts one by one with `inputs` and `outputs`."
-        )
     options.progress("Reading the model")
-    model, path = as_onnx(graph)
-    sweep = start_sweep(read_onnx(model, path), options.cut, options.target._lineage, [])
+    first_samples, calibration = peek(calibration)
+    options = replace(options, first_samples=first_samples)
+    source, model = read_with_onnx(graph, options.hints)
+    if model is None:
+        raise ConversionError(
+            "only an ONNX model or a PyTorch one can be split into segments. Export it to ONNX, "
+            "or convert its parts one by one with `inputs` and `outputs`."
+        )
+    if options.split_outputs:
+        raise ConversionError(
+            "`split_outputs` does not apply to segments. Name the parts with `outputs`, or leave "
+            "the join to the host with `host`."
+        )
+    options = replace(options, state=declared_state(source) | dict(options.state))
+    options = replace(options, cut=with_open_axes_fixed(source, options, []))
+    sweep = start_sweep(source, options.cut, options.target._lineage, [])
     parts = plan(model, sweep, names("host", host))
     inputs = _inputs(sweep, parts, options.cut)
     for argument in ("io_layout", "io_dtype"):
@@ -59,11 +68,20 @@ def convert_segments(
             raise ConversionError(f"`{argument}` names {unknown}, but there are only {known}.")
 
     last_file = max(index for index, part in enumerate(parts) if isinstance(part, Graph))
-    feeds: Iterable[dict[str, Any]] | None = None
-    if calibration is not None and not (isinstance(calibration, str) and calibration == "random"):
-        feeds = read_samples(
-            calibration, inputs, mean=options.mean, std=options.std, bgr=options.bgr
-        )
+    for name, output in options.state.items():
+        if name not in sweep.inputs or output not in sweep.outputs:
+            raise ConversionError(
+                f"`state` ties {name!r} to {output!r}, but the inputs are {list(sweep.inputs)} and "
+                f"the outputs are {list(sweep.outputs)}. Give it as {{input: output}}."
+            )
+    feeds: Iterable[Mapping[str, Any]] | None = None
+    if calibration is not None and not is_random(calibration):
+        feeds, first = read_frames(inputs, source, options, options.state, calibration)
+        if first:
+            whole = HostSegment(
+                Protos(model, sweep).model(sweep.nodes, sweep.outputs), {}, session_options
+            )
+            feeds = with_own_state(partial(run_segment, whole), options.state, first, feeds)
         feeds = list(feeds) if last_file else feeds
     segments: list[Segment] = []
     for index, part in enumerate(parts):
@@ -73,6 +91,8 @@ def convert_segments(
             options.progress(f"Converting segment {index}")
             samples = calibration if feeds is None else _picked(feeds, list(part._inputs))
             result = convert(part, _options_for(part, sweep, options), samples)
+            if not any(isinstance(earlier, TfliteSegment) for earlier in segments):
+                warn_of_normalisation(result, options)
             segments.append(TfliteSegment(result))
         if feeds is not None and index < last_file:
             needed = _read_by(parts[index + 1 : last_file + 1])
@@ -101,7 +121,7 @@ def _read_by(parts: Sequence[Graph | HostPart]) -> list[str]:
     ]
 
 
-def _picked(feeds: Iterable[dict[str, Any]], wanted: Sequence[str]) -> Iterable[dict[str, Any]]:
+def _picked(feeds: Iterable[Mapping[str, Any]], wanted: Sequence[str]) -> Iterable[dict[str, Any]]:
     return ({name: feed[name] for name in wanted if name in feed} for feed in feeds)
 
 
@@ -122,6 +142,9 @@ def _options_for(part: Graph, sweep: Sweep, options: Options) -> Options:
     return replace(
         options,
         cut=Cut(),
+        first_samples=None,
+        # Where two segments hold the ends of a state, it passes between them as real values.
+        state={name: out for name, out in options.state.items() if {name, out} <= set(ends)},
         io_layout=by_name(options.io_layout, (n for n in ends if sweep.values[n].rank == 4)),
         io_dtype=by_name(options.io_dtype, ends),
         cpu=tuple(filter(applies, options.cpu)),

@@ -5,10 +5,10 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from google.protobuf.message import Message
-from onnx import ModelProto, TensorProto
+from onnx import ModelProto
 
 from npubridge.errors import ConversionError
+from npubridge.frontend.readers import external_tensors
 from npubridge.frontend.readers.onnx_tensors import element_type
 
 
@@ -18,7 +18,7 @@ class HostSegment:
     def __init__(
         self, model: ModelProto, causes: Mapping[str, str], session_options: Any = None
     ) -> None:
-        if _has_external_data(model):
+        if any(external_tensors(model)):
             raise ConversionError(
                 f"the host segment with {list(causes)} keeps tensors in other files, which are "
                 "not read. Load the model with onnx.load and pass the ModelProto."
@@ -60,14 +60,3 @@ class HostSegment:
         return onnxruntime.InferenceSession(
             self.onnx, self._session_options, providers=["CPUExecutionProvider"]
         )
-
-
-def _has_external_data(message: Message) -> bool:
-    if isinstance(message, TensorProto):
-        return message.data_location == TensorProto.EXTERNAL
-    return any(
-        _has_external_data(child)
-        for field, value in message.ListFields()
-        if field.message_type
-        for child in ([value] if isinstance(value, Message) else value)
-    )
