@@ -3,9 +3,15 @@
 The facts are those of LiteRT's runtime_version.cc. Releases before OLDEST are not told apart.
 """
 
+from collections.abc import Iterable
+
+from npubridge.tflite.model import Operator
+
 Runtime = tuple[int, int]
 
 OLDEST: Runtime = (1, 14)
+# Older runtimes load a FULLY_CONNECTED with a scale for each channel, and compute nonsense.
+_PER_CHANNEL_DENSE: Runtime = (2, 10)
 _NEWEST: Runtime = (2, 22)  # stands for whatever is not listed
 # The runtimes of versions 1, 2 and so on, and the operators that have this history.
 _HISTORIES = {
@@ -102,3 +108,13 @@ def needed_runtime(name: str, version: int) -> Runtime:
         return OLDEST
     major, minor = _SINCE.get((name, version), _NEWEST)
     return int(major), int(minor)
+
+
+def oldest_runtime(operators: Iterable[Operator]) -> Runtime:
+    """The oldest release that computes all of a file's operators correctly."""
+    needed = [OLDEST]
+    for op in operators:
+        needed.append(needed_runtime(op.name, op.version))
+        if op.name == "FULLY_CONNECTED" and any(t.channel_scales is not None for t in op.inputs):
+            needed.append(_PER_CHANNEL_DENSE)
+    return max(needed)

@@ -11,7 +11,7 @@ from npubridge import limits
 from npubridge.errors import ConversionError
 from npubridge.ir.tensor import Array, Tensor, constant
 from npubridge.tflite.model import FileModel, Operator, public_name
-from npubridge.tflite.versions import OLDEST, needed_runtime
+from npubridge.tflite.versions import oldest_runtime
 
 _ALIGNMENT = 16
 _SHARED_BYTES = 64  # small equal constants, such as shapes, are stored once
@@ -162,7 +162,7 @@ def write(model: FileModel) -> bytes:
         ]
         for side, aliases in ((inputs, model.signature.inputs), (outputs, model.signature.outputs))
     )
-    major, minor = max([OLDEST, *(needed_runtime(*code) for code in tables.codes)])
+    major, minor = oldest_runtime(model.operators)
     metadata = {"min_runtime_version": f"{major}.{minor}.0".encode().ljust(16, b"\0")}
     root = _filled(
         schema.ModelT,

@@ -19,6 +19,7 @@ from npubridge.frontend.readers import tflite_tensors as tensors
 from npubridge.frontend.readers.tflite_options import attributes
 from npubridge.ir.tensor import QUANTIZED, Array, Tensor
 from npubridge.tflite.model import FileModel, Operator, Signature
+from npubridge.tflite.model_metadata import NAME, ModelMetadata, read_metadata
 from npubridge.tflite.reader import ReadFile, damaged, read
 
 _COMPILED = ("CUSTOM 'ethos-u'", "CUSTOM 'edgetpu-custom-op'")
@@ -51,8 +52,11 @@ class TFLiteGraph(Graph):
         self.channels_first: set[str] = set()  # the ports that are not NHWC already
         self.state: dict[str, str] = {}  # each variable's input, and the output that feeds it
         self.notes: list[str] = []
-        self.metadata: dict[str, bytes] = {}
-        self.content = b""  # the whole file, which may end in an archive of labels
+        self.entries: dict[str, bytes] = {}  # the file's named metadata, of any kind
+        self.metadata = ModelMetadata()
+        # The file's own inputs and outputs, in its order.
+        self.stored_inputs: dict[str, Tensor] = {}
+        self.stored_outputs: dict[str, Tensor] = {}
 
 
 def is_tflite(path: Path) -> bool:
@@ -83,7 +87,15 @@ def read_tflite(path: Path) -> TFLiteGraph:
         raise damaged(str(path), f"an operator does not fit its operands ({error!r})") from error
     ports = [*model.inputs.values(), *model.outputs.values(), *reader.state_tensors]
     graph.stored_types = {reader.names[t]: t.dtype for t in ports if _is_quantized(t)}
-    graph.state, graph.metadata, graph.content = reader.state, model.metadata, content
+    graph.stored_inputs, graph.stored_outputs = (
+        {reader.names[tensor]: tensor for tensor in side.values()}
+        for side in (model.inputs, model.outputs)
+    )
+    graph.state, graph.entries = reader.state, model.metadata
+    try:
+        graph.metadata = read_metadata(model.metadata.get(NAME), content)
+    except ValueError as error:
+        graph.notes.append(f"The source's metadata is left out, since it is damaged: {error}.")
     if file.signature_key is not None:
         sides = (model.inputs, model.outputs)
         names = ({alias: reader.names[t] for alias, t in side.items()} for side in sides)
