@@ -30,7 +30,7 @@ def convert_subgraph(
     shapes: Shapes | None = None,
     precision: str = "int8",
     io_layout: str | Mapping[str, str] = "source",
-    io_dtype: str | Mapping[str, str] = "float32",
+    io_dtype: str | Mapping[str, str] | None = None,
     mean: Sequence[float] | float | None = None,
     std: Sequence[float] | float | None = None,
     bgr: bool = False,
@@ -101,6 +101,8 @@ def make_options(
     others["op_precision"] = options.lowercase(
         options.by_name("op_precision", others.get("op_precision"), '{"Softmax": "float32"}')
     )
+    if others.get("io_dtype") is None:
+        others["io_dtype"] = {}  # float32, or what a .tflite source has
     others["state"] = options.by_name("state", others.get("state"), '{"h": "h_next"}')
     others["labels"] = options.class_names(others.get("labels"))
     others["sram_budget"] = options.byte_count("sram_budget", others.get("sram_budget"))

@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import islice
+from typing import Any
 
 from npubridge.errors import ConversionError
 from npubridge.frontend.graph import Graph
+from npubridge.frontend.readers.tflite import TFLiteGraph
 from npubridge.frontend.readers.torch import TorchGraph
 from npubridge.frontend.translate import translate
 from npubridge.ir.builder import Builder
@@ -27,6 +29,9 @@ def source_program(
     graph: Graph, options: Options, notes: list[str]
 ) -> tuple[Program, Ports, Ports]:
     """The program that no rule has touched, with its input and output ports."""
+    if isinstance(graph, TFLiteGraph):
+        options = _with_tensor_names(graph, options)
+        notes += graph.notes
     declared = declared_state(graph)
     options = replace(options, state=declared | dict(options.state))
     cut = with_open_axes_fixed(graph, options, notes)
@@ -38,6 +43,8 @@ def source_program(
     options = replace(options, state={n: o for n, o in options.state.items() if n not in cut_off})
     if isinstance(graph, TorchGraph):
         notes += [_buffer_note(graph, name) for name in graph.state if name in options.state]
+    if isinstance(graph, TFLiteGraph):
+        options = _with_stored_ports(graph, source, options)
     if options.split_outputs:
         source, options = _with_split_outputs(source, graph, options, notes)
     source = _with_int32_ports(source, options)
@@ -47,7 +54,40 @@ def source_program(
 
 def declared_state(graph: Graph) -> dict[str, str]:
     """The state that the model itself keeps, which has become inputs and outputs."""
-    return dict(graph.state) if isinstance(graph, TorchGraph) else {}
+    return dict(graph.state) if isinstance(graph, TorchGraph | TFLiteGraph) else {}
+
+
+def _with_tensor_names(graph: TFLiteGraph, options: Options) -> Options:
+    """The options, with each name from the file's signature replaced by its tensor's."""
+
+    def renamed(given: Any, *sides: Mapping[str, str]) -> Any:
+        if isinstance(given, str):
+            return given
+        aliases = {k: v for side in sides for k, v in side.items() if k not in graph._defined}
+        return {aliases.get(name, name): value for name, value in given.items()}
+
+    inputs, outputs, cut = graph.signature.inputs, graph.signature.outputs, options.cut
+    state = {name: outputs.get(output, output) for name, output in options.state.items()}
+    return replace(
+        options,
+        cut=replace(
+            cut, shapes=renamed(cut.shapes, inputs), constants=renamed(cut.constants, inputs)
+        ),
+        io_layout=renamed(options.io_layout, outputs, inputs),
+        io_dtype=renamed(options.io_dtype, outputs, inputs),
+        state=renamed(state, inputs),
+    )
+
+
+def _with_stored_ports(graph: TFLiteGraph, source: Program, options: Options) -> Options:
+    """A .tflite file is NHWC already, and by default the new one has the same integer ports."""
+    ports, layout, dtype = {**source.inputs, **source.outputs}, options.io_layout, options.io_dtype
+    if isinstance(layout, str):
+        layout = {name: layout for name, tensor in ports.items() if tensor.rank == 4}
+    layout = {k: v if k in graph.channels_first else "source" for k, v in layout.items()}
+    if not isinstance(dtype, str) and options.precision not in ("float16", "float32"):
+        dtype = {k: v for k, v in graph.stored_types.items() if k in ports} | dict(dtype)
+    return replace(options, io_layout=layout, io_dtype=dtype)
 
 
 def _buffer_note(graph: TorchGraph, name: str) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 from npubridge.frontend.graph import Extent, Graph
 from npubridge.frontend.translate import Cut, is_fixed
 from npubridge.pipeline.options import Options
+from npubridge.pipeline.sampling import input_aliases
 from npubridge.samples.shapes import Glimpse, filled, glimpses, is_image_folder
 
 
@@ -29,7 +30,7 @@ def with_open_axes_fixed(graph: Graph, options: Options, notes: list[str]) -> Cu
         needed = graph._needed(cut.outputs, {}) if set(cut.outputs) <= graph._defined else []
         read = {name for node in needed for name in node._reads()}
         names = [name for name in names if name in read] or names
-    seen, shapes = glimpses(options.first_samples, names), dict(cut.shapes)
+    seen, shapes = glimpses(options.first_samples, names, input_aliases(graph)), dict(cut.shapes)
     for name, declared in unfixed.items():
         shape = _sampled(declared, seen[name], options) if name in seen else None
         if shape and shape != _with_batch_of_one(declared):

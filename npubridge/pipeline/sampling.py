@@ -8,6 +8,7 @@ import numpy as np
 
 from npubridge.errors import ConversionError
 from npubridge.frontend.graph import Graph
+from npubridge.frontend.readers.tflite import TFLiteGraph
 from npubridge.frontend.readers.torch import TorchGraph
 from npubridge.ir.interpret import interpret
 from npubridge.ir.program import Program
@@ -49,10 +50,11 @@ def read_frames(
     samples: Samples,
 ) -> tuple[Iterable[Mapping[str, Array]], dict[str, Array]]:
     """The samples as feeds, and the first value of each state that they leave out."""
+    aliases = input_aliases(graph)
     first = {spec.name: np.zeros(spec.shape, spec.dtype) for spec in specs if spec.name in state}
     if first:
         start, samples = peek(samples)
-        given = glimpses(start, [spec.name for spec in specs if spec.name not in state])
+        given = glimpses(start, [spec.name for spec in specs if spec.name not in state], aliases)
         known = graph.first_state if isinstance(graph, TorchGraph) else {}
         first = {name: known.get(name, zero) for name, zero in first.items() if name not in given}
         if len(first) == len(specs):
@@ -66,9 +68,16 @@ def read_frames(
         mean=options.mean,
         std=options.std,
         bgr=options.bgr,
-        ignored=options.cut.constants,
+        ignored=[aliases.get(name, name) for name in options.cut.constants],
+        aliases=aliases,
     )
     return frames, first
+
+
+def input_aliases(graph: Graph) -> dict[str, str]:
+    """The other names that a .tflite file's signature has for its inputs."""
+    aliases = graph.signature.inputs if isinstance(graph, TFLiteGraph) else {}
+    return {alias: name for alias, name in aliases.items() if alias not in graph._inputs}
 
 
 def with_own_state(

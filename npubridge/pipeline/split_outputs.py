@@ -99,7 +99,7 @@ def _best_split(ops: Sequence[Tensor], peaks: Mapping[Tensor, float]) -> tuple[i
         others = tuple(n for n in range(owner.ndim) if n != axis)
         parts: list[_Part] = []
         for index, facts in enumerate(
-            zip(peak.max(others), np.ravel(is_probability.all(others)), strict=True)
+            zip(peak.max(others), np.ravel(is_probability.all(others)).tolist(), strict=True)
         ):
             part = _Part(index, index + 1, *facts)
             if parts and parts[-1].is_like(part):

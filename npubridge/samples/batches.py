@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any
 
@@ -27,15 +27,17 @@ def peek(source: Any) -> tuple[Any, Any]:
     return first, chain(first, items)
 
 
-def by_name(item: object, names: Sequence[str], ignored: Collection[str] = ()) -> Mapping[str, Any]:
+def by_name(
+    item: object, names: Sequence[str], aliases: Mapping[str, str] = {}
+) -> Mapping[str, Any]:
     """The item's values by input name, without its labels. `names` go to unnamed values in turn."""
     if is_batch(item, len(names)):
         assert isinstance(item, list | tuple)
         if isinstance(item[0], Mapping) or is_batch(item[0], len(names)):
-            return by_name(item[0], names, ignored)
+            return by_name(item[0], names, aliases)
         return dict(zip(names, item, strict=False))
     if isinstance(item, Mapping):
-        return {name: value for name, value in item.items() if name not in ignored}
+        return {aliases.get(name, name): value for name, value in item.items()}
     return {only_input(names, "An array without a name"): item}
 
 

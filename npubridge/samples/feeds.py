@@ -42,17 +42,19 @@ def read_samples(
     std: Sequence[float] | None = None,
     bgr: bool = False,
     ignored: Collection[str] = (),
+    aliases: Mapping[str, str] = {},
 ) -> Iterator[dict[str, np.ndarray]]:
     """Yield fresh, contiguous feeds with the shapes and types of `inputs`, reading `source` once.
 
     Samples are regrouped into the model's batch size; a short last batch repeats its own samples.
     `mean`, `std` and `bgr` apply to a folder of images only. The samples may also hold the
-    names in `ignored`.
+    names in `ignored`, and may call an input by a key of `aliases`.
     """
     batches = [_Batcher(spec) for spec in inputs]
     is_empty = True
     for chunk in _chunks(source, inputs, mean, std, bgr):
-        by_input = _rows_by_input(chunk, inputs, ignored)
+        values = by_name(chunk, [spec.name for spec in inputs], aliases)
+        by_input = _rows_by_input({k: v for k, v in values.items() if k not in ignored}, inputs)
         for blocks in zip(*(rows.blocks() for rows in by_input), strict=True):
             is_empty = False
             for batch, block in zip(batches, blocks, strict=True):
@@ -138,11 +140,9 @@ def _random_feeds(inputs: Sequence[InputSpec]) -> Iterator[dict[str, np.ndarray]
         }
 
 
-def _arrays_by_input(
-    chunk: object, inputs: Sequence[InputSpec], ignored: Collection[str] = ()
-) -> list[np.ndarray | StoredArray]:
+def _arrays_by_input(chunk: object, inputs: Sequence[InputSpec]) -> list[np.ndarray | StoredArray]:
     names = [spec.name for spec in inputs]
-    values = by_name(chunk, names, ignored)
+    values = by_name(chunk, names)
     faults = [f"{name!r} is missing" for name in names if name not in values]
     # A DataLoader's dict holds labels and the like beside the inputs.
     if faults or not any(map(is_torch_tensor, values.values())):
@@ -208,10 +208,8 @@ class _Rows:
             yield block.reshape(-1, *self._entry).transpose(self._axes)
 
 
-def _rows_by_input(
-    chunk: object, inputs: Sequence[InputSpec], ignored: Collection[str]
-) -> list[_Rows]:
-    arrays = _arrays_by_input(chunk, inputs, ignored)
+def _rows_by_input(chunk: object, inputs: Sequence[InputSpec]) -> list[_Rows]:
+    arrays = _arrays_by_input(chunk, inputs)
     by_input = [_Rows(array, spec) for array, spec in zip(arrays, inputs, strict=True)]
     if len({rows.feeds for rows in by_input}) > 1:
         counts = ", ".join(
@@ -290,12 +288,12 @@ def _cast(block: np.ndarray, spec: InputSpec, which: str) -> np.ndarray:
     dtype = np.dtype(spec.dtype)
     if not np.can_cast(block.dtype, np.float64, "same_kind"):
         fault = f"has type {block.dtype}. Give real numbers"
-    elif not np.isfinite(block).all():
+    elif not (block < np.inf).all():  # An additive mask may hold minus infinity.
         fault = "holds NaN or infinity. Repair or remove it"
     else:
         with np.errstate(over="ignore", invalid="ignore"):
             cast = np.array(block, dtype, order="C")
-        if np.isfinite(cast).all() if dtype.kind == "f" else (cast == block).all():
+        if (np.isfinite(cast) == np.isfinite(block) if dtype.kind == "f" else cast == block).all():
             return cast
         fault = f"holds values that {dtype} cannot represent. Give values of that type"
     raise ConversionError(f"For input {spec.name!r}, {which} {fault}.")

@@ -1,7 +1,7 @@
 """What the first sample says about the inputs: which it feeds, and their shapes and types."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,9 @@ def is_image_folder(samples: object) -> bool:
     return is_path and os.path.isdir(samples)  # type: ignore[arg-type]
 
 
-def glimpses(start: Samples | None, names: Sequence[str]) -> dict[str, Glimpse]:
+def glimpses(
+    start: Samples | None, names: Sequence[str], aliases: Mapping[str, str] = {}
+) -> dict[str, Glimpse]:
     """By the names that the samples use; values without a name get `names` in turn."""
     if start is None or is_random(start):
         return {}
@@ -39,7 +41,7 @@ def glimpses(start: Samples | None, names: Sequence[str]) -> dict[str, Glimpse]:
         return {names[0]: glimpse} if glimpse and len(names) == 1 else {}
     for chunk in stored_chunks(start, len(names)):
         found = {}
-        for name, value in by_name(chunk, names).items():
+        for name, value in by_name(chunk, names, aliases).items():
             # What is no input may be no array either, such as a batch's file names.
             if name in names or hasattr(value, "shape"):
                 array = as_array(name, value)

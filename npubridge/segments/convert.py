@@ -60,6 +60,7 @@ def convert_segments(
     options = replace(options, state=declared_state(source) | dict(options.state))
     options = replace(options, cut=with_open_axes_fixed(source, options, []))
     sweep = start_sweep(source, options.cut, options.target._lineage, [])
+    sweep.allows_sequences = False  # a segment can pass on only tensors
     parts = plan(model, sweep, names("host", host))
     inputs = _inputs(sweep, parts, options.cut)
     for argument in ("io_layout", "io_dtype"):

@@ -217,3 +217,18 @@ def test_a_result_runs_from_several_threads():
 def test_saving_without_a_file_name_is_refused(path):
     with pytest.raises(ConversionError, match="Give a file name"):
         in_float(recurrent()).save(path)
+
+
+def test_a_tflite_source_is_known_by_its_content_and_keeps_its_ports(tmp_path):
+    net = Net()
+    model = net.model(net.conv(net.input(1, 3, 4, 5), 3, 6))
+    first = in_int8(model, random_feeds(model, 20), io_layout="nhwc", io_dtype="int8")
+    first.save(tmp_path / "download")
+    second = convert_subgraph(tmp_path / "download", "ethos-u", io_layout="nhwc")
+    old, new = (
+        [(p.name, p.shape, p.dtype, p.zero_point) for p in (*r.report.inputs, *r.report.outputs)]
+        for r in (first, second)
+    )
+    assert old == new
+    as_float = convert_subgraph(tmp_path / "download", io_dtype="float32")
+    assert as_float.report.inputs[0].dtype == "float32"

@@ -150,7 +150,7 @@ def test_random_samples_are_seeded_and_integers_are_zero():
         ("", [spec(1, 2)], "do not exist"),
         (__file__, [spec(1, 2)], "cannot be read from the file"),
         (np.array([[0, 1], [np.nan, 0]]), [spec(1, 2)], "'x', sample 1 holds NaN"),
-        (np.array([[0, -np.inf]]), [spec(1, 2)], "infinity"),
+        (np.array([[0, np.inf]]), [spec(1, 2)], "infinity"),
         (np.array([[0, 1e300]]), [spec(1, 2)], "float32 cannot represent"),
         (np.array([[0, 0.5]]), [spec(1, 2, dtype=np.int64)], "int64 cannot represent"),
         (np.array([[0, 256]]), [spec(1, 2, dtype=np.uint8)], "uint8 cannot represent"),
@@ -374,3 +374,8 @@ def test_a_float_image_is_refused_rather_than_clipped(tmp_path):
     Image.new("F", (4, 4), 0.5).save(tmp_path / "a.tiff")
     with pytest.raises(ConversionError, match="white level"):
         read(tmp_path, spec(1, 1, 4, 4), **RAW)
+
+
+def test_a_mask_may_hold_minus_infinity():
+    (feed,) = read_samples(np.array([[0, -np.inf]]), [spec(1, 2)])
+    assert feed["x"].tolist() == [[0, -np.inf]]

@@ -89,7 +89,7 @@ def test_a_detector_runs_as_npu_body_and_host_tail():
 
 @pytest.mark.parametrize(
     "model",
-    [interrupted(), interrupted("FastGelu", ["n", 5, 4, 6], domain="com.microsoft")],
+    [interrupted(), interrupted("Trilu", ["n", 5, 4, 6], domain="com.microsoft")],
     ids=["standard", "custom"],
 )
 def test_conversion_goes_on_after_a_host_op_of_fixed_shape(model):
@@ -230,7 +230,7 @@ def test_an_op_that_onnx_runtime_lacks_converts_and_says_so_when_run():
 
 
 def test_a_wrongly_declared_shape_is_caught_when_run():
-    segments = in_float(interrupted("FastGelu", [1, 4, 6, 5], domain="com.microsoft"))
+    segments = in_float(interrupted("Trilu", [1, 4, 6, 5], domain="com.microsoft"))
     with pytest.raises(ConversionError, match=r"'middle:0' the shape \[1, 5, 4, 6\]"):
         segments.run({"x": floats(1, 3, 4, 6)})
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -14,6 +15,7 @@ from npubridge.frontend.readers.onnx import read_onnx
 from npubridge.frontend.readers.onnx_file import load_onnx
 from npubridge.frontend.readers.paddle import is_paddle_model, read_paddle
 from npubridge.frontend.readers.paddle.files import find_files
+from npubridge.frontend.readers.tflite import is_tflite, read_tflite
 from npubridge.frontend.readers.torch import add_module_paths, is_torch_model, read_torch
 from npubridge.frontend.readers.torch_module import Hints
 
@@ -40,6 +42,8 @@ def read_with_onnx(model: Model, hints: Hints | None = None) -> tuple[Graph, Mod
     graph: Graph
     if is_torch_model(path or model):
         graph, proto = read_torch(path or model, hints or Hints())
+    elif path and _is_tflite(path):
+        return read_tflite(path), None
     elif path and is_paddle_model(path):
         return read_paddle(path), None
     elif path:
@@ -54,6 +58,15 @@ def read_with_onnx(model: Model, hints: Hints | None = None) -> tuple[Graph, Mod
         )
     add_module_paths(graph, proto)
     return graph, proto
+
+
+def _is_tflite(path: Path) -> bool:
+    with suppress(OSError, ValueError):  # The reader that the name suggests explains these.
+        if path.is_file():
+            with path.open("rb") as file:
+                if file.read(8)[4:] == b"TFL3":
+                    return True
+    return is_tflite(path)
 
 
 def model_files(path: Path) -> list[Path]:
