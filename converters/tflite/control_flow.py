@@ -1,9 +1,9 @@
 """Branches and loops. Each subgraph arrives as a function of its inputs."""
 
 from collections.abc import Callable, Sequence
+from itertools import count
 
-from npubridge import limits
-from npubridge.converters.common.operands import number
+from npubridge.converters.common.operands import check_steps, number
 from npubridge.converters.tflite.options import tflite_op
 from npubridge.errors import ConversionError
 from npubridge.ir.builder import Builder
@@ -30,7 +30,8 @@ def loop(
     b: Builder, *initial: Tensor, cond_subgraph: Subgraph, body_subgraph: Subgraph
 ) -> Sequence[Tensor]:
     values: Sequence[Tensor] = initial
-    for _ in range(limits.MAX_STEPS):
+    for step in count():
+        check_steps(step)
         (running,) = cond_subgraph(*values)
         if not running.is_constant:
             raise ConversionError(
@@ -38,9 +39,6 @@ def loop(
                 "loop. Export it with a fixed number of steps, or export one step."
             )
         if not number(running):
-            return values
+            break
         values = body_subgraph(*values)
-    raise ConversionError(
-        f"it has more than {limits.MAX_STEPS:,} steps, the most that are unrolled. "
-        "Export it for a shorter sequence."
-    )
+    return values

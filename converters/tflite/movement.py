@@ -48,14 +48,14 @@ def concatenation(b: Builder, *parts: Tensor, axis: int = 0) -> Tensor:
 
 @tflite_op("PACK")
 def pack(b: Builder, *parts: Tensor, axis: int = 0) -> Tensor:
-    return b.concat([b.unsqueeze(part, [axis]) for part in parts], axis)
+    return shapes.stack(b, parts, axis)
 
 
 @tflite_op("UNPACK")
 def unpack(b: Builder, x: Tensor, *, num: int = 0, axis: int = 0, node: Node) -> list[Tensor]:
     fits = num == x.shape[axis] <= len(node.outputs)
     require(fits, f"axis {axis} of {list(x.shape)} does not hold {num} parts")
-    return [b.take(x, index, axis) for index in range(num)]
+    return shapes.unstack(b, x, axis)
 
 
 @tflite_op("SPLIT")

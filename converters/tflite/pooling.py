@@ -2,7 +2,6 @@
 
 from typing import Literal
 
-from npubridge.converters.common import resizing
 from npubridge.converters.common.operands import ints
 from npubridge.converters.tflite.options import activated, tflite_op, window_pads
 from npubridge.frontend.graph import Node
@@ -47,8 +46,6 @@ def resize(
     fits = x.rank == 4 and len(extents) == 2 and min(extents) > 0
     require(fits, f"{list(x.shape)} cannot be resized to {list(extents)}")
     require(not (align_corners and half_pixel_centers), "it has both ways to align pixels")
-    for old, new in zip(x.shape[1:3], extents, strict=True):
-        resizing.output_positions(old, new)  # refuses what is too large to resize
     mode = {"corners": align_corners, "half_pixel": half_pixel_centers}
     nearest = node.op_type == "RESIZE_NEAREST_NEIGHBOR"
     if x.dtype != "float32":

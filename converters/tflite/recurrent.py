@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from npubridge import limits
+from npubridge.converters.common.operands import check_steps
 from npubridge.converters.tflite.options import activated, tflite_op
 from npubridge.errors import ConversionError
 from npubridge.ir.builder import Builder
@@ -35,7 +35,7 @@ def lstm(
         groups = [[t for t in given[i : i + 4] if t and t.value.size] for i in (0, 4, 11)]
         weights, recurrent, biases = groups
         require(all(t.dtype == "float32" for g in groups for t in g), "its weights have no scale")
-        _check_steps(x.shape[not time_major])
+        check_steps(x.shape[not time_major])
         layer = Layer(weights, recurrent, biases, time_major, max(cell_clip, 0.0), cell_scale)
         return [b.op("quantized_lstm" if cell_scale else "lstm", x, layer=layer)]
     step = _LstmCell(b, given[:17], given[19:23], fused_activation_function, cell_clip, proj_clip)
@@ -162,7 +162,7 @@ def _unrolled(
     """An x of rank 2 is one step."""
     axis = 0 if time_major or x.rank == 2 else 1
     frames = b.unsqueeze(x, [0]) if x.rank == 2 else x
-    _check_steps(frames.shape[axis])
+    check_steps(frames.shape[axis])
     states: States = [b.reshape(state, (frames.shape[1 - axis], -1)) for state in initial]
     results = []
     for index in range(frames.shape[axis])[:: -1 if backwards else 1]:
@@ -171,14 +171,6 @@ def _unrolled(
     sequence = b.concat(results[:: -1 if backwards else 1], axis)
     final = (b.reshape(new, old.shape) for new, old in zip(states, initial, strict=True))
     return [b.reshape(sequence, (*x.shape[:-1], -1)), *final]
-
-
-def _check_steps(count: int) -> None:
-    if count > limits.MAX_STEPS:
-        raise ConversionError(
-            f"it has {count:,} steps, and the limit is {limits.MAX_STEPS:,}. "
-            "Export it for a shorter sequence."
-        )
 
 
 def _dense(b: Builder, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

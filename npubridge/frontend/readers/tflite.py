@@ -4,11 +4,9 @@ Tensors keep their names. A quantized tensor becomes a real one with the source'
 one becomes two real ones, and a variable becomes an input and an output.
 """
 
-from ast import literal_eval
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -16,18 +14,13 @@ from npubridge import limits
 from npubridge.errors import ConversionError
 from npubridge.frontend.graph import Graph, Node, Reference
 from npubridge.frontend.readers import tflite_tensors as tensors
-from npubridge.frontend.readers.tflite_options import attributes
+from npubridge.frontend.readers.tflite_operators import op_type, operands_and_attributes
 from npubridge.ir.tensor import QUANTIZED, Array, Tensor
 from npubridge.tflite.model import FileModel, Operator, Signature
 from npubridge.tflite.model_metadata import NAME, ModelMetadata, read_metadata
 from npubridge.tflite.reader import ReadFile, damaged, read
 
 _COMPILED = ("CUSTOM 'ethos-u'", "CUSTOM 'edgetpu-custom-op'")
-# The places of the input, the weights and the bias among an operator's operands.
-_BIASED = {
-    **dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"), (0, 1, 2)),
-    "TRANSPOSE_CONV": (2, 1, 3),
-}
 # Their kernels pass on the stored integers, whatever scale the result claims.
 _IGNORING_SCALES = """
     AVERAGE_POOL_2D BATCH_TO_SPACE_ND BROADCAST_TO DEPTH_TO_SPACE EXPAND_DIMS GATHER GATHER_ND
@@ -35,11 +28,8 @@ _IGNORING_SCALES = """
     RESIZE_NEAREST_NEIGHBOR REVERSE_V2 SELECT SELECT_V2 SLICE SPACE_TO_BATCH_ND SPACE_TO_DEPTH SPLIT
     SPLIT_V SQUEEZE STRIDED_SLICE TILE TRANSPOSE UNPACK
 """.split()  # noqa: SIM905
-_TYPED_BY_RESULT = ("ARG_MAX", "ARG_MIN", "SHAPE")
 # What may lie between a port and the TRANSPOSE that shows it to be channels-first.
 _AT_PORTS = ("QUANTIZE", "DEQUANTIZE", "CAST", "ADD", "SUB", "MUL", "DIV", "PAD", "LOGISTIC")
-# Which of an LSTM's operands are given if it has no peepholes, projection or layer norm.
-_PLAIN_LSTM = [*range(9), *range(12, 16), 18, 19]
 
 
 class TFLiteGraph(Graph):
@@ -51,6 +41,7 @@ class TFLiteGraph(Graph):
         self.stored_types: dict[str, str] = {}  # of the quantized inputs and outputs
         self.channels_first: set[str] = set()  # the ports that are not NHWC already
         self.state: dict[str, str] = {}  # each variable's input, and the output that feeds it
+        self.first_state: dict[str, Array] = {}
         self.notes: list[str] = []
         self.entries: dict[str, bytes] = {}  # the file's named metadata, of any kind
         self.metadata = ModelMetadata()
@@ -86,12 +77,13 @@ def read_tflite(path: Path) -> TFLiteGraph:
     except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
         raise damaged(str(path), f"an operator does not fit its operands ({error!r})") from error
     ports = [*model.inputs.values(), *model.outputs.values(), *reader.state_tensors]
-    graph.stored_types = {reader.names[t]: t.dtype for t in ports if _is_quantized(t)}
+    graph.stored_types = {reader.names[t]: t.dtype for t in ports if tensors.is_quantized(t)}
     graph.stored_inputs, graph.stored_outputs = (
         {reader.names[tensor]: tensor for tensor in side.values()}
         for side in (model.inputs, model.outputs)
     )
-    graph.state, graph.entries = reader.state, model.metadata
+    graph.state, graph.first_state = reader.state, reader.first_state
+    graph.entries = model.metadata
     try:
         graph.metadata = read_metadata(model.metadata.get(NAME), content)
     except ValueError as error:
@@ -101,9 +93,11 @@ def read_tflite(path: Path) -> TFLiteGraph:
         names = ({alias: reader.names[t] for alias, t in side.items()} for side in sides)
         graph.signature = Signature(file.signature_key, *names)
     if graph.state:
+        others = [name for name, value in graph.first_state.items() if value.any()]
+        start = f"the source's values, which for {others} are not zero" if others else "zero"
         graph.notes.append(
             f"The source keeps state in variables. They are now the inputs {list(graph.state)}: "
-            f"start them at zero, and feed them from the outputs {list(graph.state.values())}."
+            f"start them at {start}, and feed them from the outputs {list(graph.state.values())}."
         )
     if file.other_signatures:
         graph.notes.append(
@@ -135,12 +129,14 @@ class _SubgraphReader:
         self.names: dict[Tensor, str] = {}
         self.taken: set[str] = set()
         self.state: dict[str, str] = {}
+        self.first_state: dict[str, Array] = {}
         self.state_tensors: list[Tensor] = []
         # For each variable, by its handle's key or by its tensor: its first and its latest value.
         self.first: dict[object, Tensor] = {}
         self.latest: dict[object, Tensor] = {}
         self.handles: dict[Tensor, tuple[bytes, bytes]] = {}
-        self.initial: dict[object, Tensor] = {}
+        self.initial: dict[object, Tensor] = {}  # what the file assigns before its first run
+        self.starts: dict[object, Array] = {}
 
     def read(self) -> None:
         model, graph = self.model, self.graph
@@ -155,7 +151,10 @@ class _SubgraphReader:
                 self._operator(op)
         graph.output(*map(self._read, model.outputs.values()))
         for key, first in self.first.items():
-            self.state[self.names[first]] = self._read(self.latest[key])
+            self.state[name := self.names[first]] = self._read(self.latest[key])
+            self.budget.spend(elements=first.size)
+            zeros = np.zeros(first.shape, tensors.numpy_type(first))
+            self.first_state[name] = self.starts.get(key, zeros)
             self.state_tensors += [first, self.latest[key]]
         graph.output(*self.state.values())
 
@@ -207,32 +206,18 @@ class _SubgraphReader:
     # Operators
 
     def _operator(self, op: Operator) -> None:
-        kind = literal_eval(op.name[7:]) if op.name.startswith("CUSTOM ") else op.name
-        operands, results, found = list(op.inputs), list(op.outputs), attributes(op)
-        if _stays_native(op, found):
-            if cell := operands[19].quant:
-                found["cell_scale"] = cell.scale
-            operands = operands[:16]
+        (operands, found), results = operands_and_attributes(op), list(op.outputs)
         if op.name in _IGNORING_SCALES:
             operands = [self._reinterpreted(tensor, op.output) for tensor in operands]
-        elif op.name == "CAST":
-            found |= _cast_attributes(operands[0], op.output)
-        elif op.name in _TYPED_BY_RESULT:
-            found["dtype"] = op.output.dtype
-        if op.output.dtype == "float32" and op.name not in ("DEQUANTIZE", "CAST"):
-            operands = [_as_hybrid_weights(tensor) for tensor in operands]
-        if op.name in _BIASED:
-            operands = _with_kernel_bias_scale(operands, *_BIASED[op.name])
         for index, tensor in enumerate(operands):
             if tensor.attrs.get("is_variable"):
-                operands[index] = self._variable(tensor, tensor, self._label(tensor))
+                operands[index] = self._variable(tensor, tensor, tensor.label or "state")
                 results.append(self._next_value(tensor))
         for key in [key for key in found if key.endswith("_subgraph_index")]:
             found[key.removesuffix("_index")] = self._nested(found.pop(key))
         body = None
         if op.name == "STABLEHLO_COMPOSITE":
             body, found = found["decomposition_subgraph"], {}
-            kind = op.options["name"].decode()
         inputs: list[Reference] = [
             (self._read(t), self._imaginary(t)) if t.dtype == "complex64" else self._read(t)
             for t in operands
@@ -240,8 +225,17 @@ class _SubgraphReader:
         outputs = [*map(self._define, results)]
         outputs += [self._imaginary(tensor) for tensor in results if tensor.dtype == "complex64"]
         domain = "complex" if any(isinstance(each, tuple) for each in inputs) else ""
-        node = Node(kind, tuple(inputs), tuple(outputs), found, "", domain, op.version, body=body)
-        self.graph._add(node)
+        self.graph._add(
+            Node(
+                op_type(op),
+                tuple(inputs),
+                tuple(outputs),
+                found,
+                domain=domain,
+                opset=op.version,
+                body=body,
+            )
+        )
 
     def _nested(self, index: int) -> Graph:
         if index in self.path or len(self.path) > limits.MAX_NESTING:
@@ -264,9 +258,6 @@ class _SubgraphReader:
         return result
 
     # Variables
-
-    def _label(self, tensor: Tensor) -> str:
-        return str(tensor.attrs["name"] or "state")
 
     def _variable(self, key: object, like: Tensor, name: str) -> Tensor:
         """A variable's present value. The first use of one makes it an input."""
@@ -306,11 +297,8 @@ class _SubgraphReader:
                 )
             if key not in _initial_values(self.model):
                 return initial  # It is never assigned, so it is a weight.
-            if (tensors.stored_values(initial) != (like.quant.zero if like.quant else 0)).any():
-                raise ConversionError(
-                    f"the variable {name!r} does not start at zero. Export the model with its "
-                    "state as inputs and outputs."
-                )
+            # The variable holds the stored values, whatever scale they were given with.
+            self.starts[key] = tensors.real_values(replace(like, data=initial.value))
         return self._variable(key, like, name)
 
     def _copy(self, value: Tensor, result: Tensor) -> None:
@@ -321,59 +309,6 @@ def _renamed(like: Tensor, name: str) -> Tensor:
     """A new run-time tensor with another's shape, type and scale."""
     attrs = {**like.attrs, "name": name, "is_variable": False, "open_axes": []}
     return replace(like, op="value", data=None, attrs=attrs)
-
-
-def _is_quantized(tensor: Tensor) -> bool:
-    return tensor.quant is not None and tensor.dtype in QUANTIZED
-
-
-def _cast_attributes(x: Tensor, result: Tensor) -> dict[str, Any]:
-    """A CAST works on the stored integers, so it needs the scale of each side that has one."""
-    if x.quant == result.quant and x.quant is not None:
-        return {"dtype": "float32"}
-    sides = {"input_quant": x, "output_quant": result}
-    return {"dtype": result.dtype} | {k: t.quant for k, t in sides.items() if _is_quantized(t)}
-
-
-def _as_hybrid_weights(tensor: Tensor) -> Tensor:
-    """Early converters marked the int8 weights of a float operator as uint8."""
-    if tensor.dtype != "uint8" or tensor.quant is None or not tensor.is_constant:
-        return tensor
-    attrs = {**tensor.attrs, "zero_points": [0]}
-    return replace(tensor, dtype="int8", data=tensor.value.view(np.int8), attrs=attrs)
-
-
-def _with_kernel_bias_scale(operands: list[Tensor], x: int, weight: int, bias: int) -> list[Tensor]:
-    """Integer kernels add the bias to their sums, so its own scale does not count."""
-    given = operands[bias] if bias < len(operands) else None
-    quant = operands[x].quant
-    if not (given and given.size and given.is_constant and quant and operands[weight].quant):
-        return operands
-    if given.dtype not in ("int32", "int64", "int16"):
-        return operands
-    real = tensors.stored_values(given) * (quant.scale * tensors.scales(operands[weight]))
-    data = real.astype(np.float32)
-    attrs = {**given.attrs, "sparsity": None}
-    return [*operands[:bias], Tensor("constant", data.shape, attrs=attrs, data=data)]
-
-
-def _stays_native(op: Operator, found: dict[str, Any]) -> bool:
-    """Whether an operator is the plain LSTM over a sequence, which keeps its variables."""
-    given = [index for index, tensor in enumerate(op.inputs) if tensor.op != "omitted"]
-    return (
-        op.name == "UNIDIRECTIONAL_SEQUENCE_LSTM"
-        and given == _PLAIN_LSTM
-        and found.get("fused_activation_function") == "TANH"
-        and not found.get("diagonal_recurrent_tensors")
-        and op.inputs[0].dtype != "int16"
-        and all(tensor.attrs["is_variable"] for tensor in op.inputs[18:20])
-        and op.inputs[18].quant == op.output.quant
-        and _has_several_steps(op.inputs[0], 0 if found.get("time_major") else 1)
-    )
-
-
-def _has_several_steps(x: Tensor, time_axis: int) -> bool:
-    return x.shape[time_axis] > 1 or time_axis in x.attrs["open_axes"]
 
 
 def _variable_key(handle: Operator) -> tuple[bytes, bytes]:

@@ -19,6 +19,10 @@ def is_real(tensor: Tensor) -> bool:
     return quant is not None and (tensor.dtype not in ("int32", "int64") or quant.scale != 1)
 
 
+def is_quantized(tensor: Tensor) -> bool:
+    return tensor.quant is not None and tensor.dtype in QUANTIZED
+
+
 def numpy_type(tensor: Tensor) -> str:
     """The type that the source graph computes the tensor in."""
     if is_real(tensor) or "float" in tensor.dtype:
