@@ -1,5 +1,6 @@
 """Writing a model as a .tflite flatbuffer."""
 
+import hashlib
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -53,8 +54,12 @@ class _Tables:
         self.codes: dict[tuple[str, int], int] = {}
 
     def buffer(self, data: Array) -> int:
-        self.buffers.append(_AlignedBuffer(data))
-        return len(self.buffers) - 1
+        """Equal weights, as the steps of an unrolled loop have, share one buffer."""
+        key = data.shape, data.dtype.str, hashlib.sha256(np.ascontiguousarray(data)).digest()
+        if key not in self.indices:
+            self.indices[key] = len(self.buffers)
+            self.buffers.append(_AlignedBuffer(data))
+        return self.indices[key]
 
     def index(self, tensor: Tensor, hint: str = "") -> int:
         if tensor.op == "omitted":

@@ -95,6 +95,13 @@ def test_inner_names_hold_no_separator():
     assert not set(b"".join(inner)) & set(b":,")
 
 
+def test_the_steps_of_a_loop_share_their_weights():
+    net = Net()
+    weights = net.normal(1, 256, 16, scale=0.2), net.normal(1, 256, 64, scale=0.1)
+    result = exact(net.model(net.LSTM(net.input(24, 1, 16), *weights, hidden_size=64)))
+    assert len(result.tflite) < 200_000
+
+
 def test_signature_runs(model):
     runner = Interpreter(
         model_content=exact(model, io_layout="source").tflite
