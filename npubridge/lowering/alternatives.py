@@ -22,7 +22,6 @@ ALTERNATIVES = (
     arrangements.take_as_transposed_dense,
     arrangements.stride_as_reshape,
     arrangements.resize_as_repeats,
-    arrangements.resize_in_tiles,
     arrangements.resize_as_products,
     windows.dense_in_parts,
     windows.pool_in_stages,

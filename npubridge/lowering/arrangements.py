@@ -8,9 +8,9 @@ from npubridge.ir.builder import Builder
 from npubridge.ir.ops import SPECS, Layout
 from npubridge.ir.ops.spatial import resize_weights
 from npubridge.ir.ops.spec import with_axis
+from npubridge.ir.resampling import along_axis
 from npubridge.ir.rewrite import rule
 from npubridge.ir.tensor import Tensor
-from npubridge.ir.windowing import along_axis
 from npubridge.layout.ranks import merged_to
 from npubridge.layout.views import transposes
 from npubridge.lowering.basics import joined_runs
@@ -138,17 +138,6 @@ def resize_as_repeats(b: Builder, op: Tensor) -> Tensor | None:
         )
         x = b.reshape(b.concat([rows] * factor, 3), with_axis(x.shape, axis, op.shape[axis]))
     return x
-
-
-@rule("resize")
-def resize_in_tiles(b: Builder, op: Tensor) -> Tensor | None:
-    """A large resize works on a share of the channels at a time."""
-    depth = op.shape[3]
-    width = max(1, depth * 2**20 // op.size)
-    if width >= depth:
-        return None
-    parts = [b.slice(op.inputs[0], {3: slice(i, i + width)}) for i in range(0, depth, width)]
-    return b.concat([b.like(op, part) for part in parts], 3)
 
 
 @rule("resize")

@@ -26,6 +26,7 @@ class PortEntry:
     state: str | None = None  # of an input: the output that feeds it at the next step
     # Of an output that joins unlike ranges: each part's ratio. `snr_db` is then the lowest.
     parts_snr_db: tuple[float, ...] = ()
+    source_dtype: str | None = None  # int64 or bool, where the file holds them in another type
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ class OpEntry:
     snr_db: float | None = None  # with all the error before it
     own_snr_db: float | None = None  # from exact inputs
     modules: tuple[str, ...] = ()  # the PyTorch module paths of its source nodes
+    # Of an op on the NPU: no evidence shows that the compiler maps it. `reason` says why.
+    uncertain: bool = False
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,29 @@ class CompilerVerdict:
     output: str  # the compiled file
     cycles: int | None = None
     refusals: tuple[str, ...] = ()
+    accelerator: str | None = None
+    version: str | None = None  # the compiler's
+
+
+@dataclass(frozen=True)
+class TensorEntry:
+    name: str  # of the input, or of the source node that computes it
+    shape: tuple[int, ...]
+    dtype: str
+    bytes: int
+
+
+@dataclass(frozen=True)
+class MemoryUse:
+    """What the model needs on a microcontroller."""
+
+    sram_bytes: int
+    flash_bytes: int
+    estimated: bool  # from the sizes of the tensors, not by Vela
+    sram_budget: int | None = None
+    dram_bytes: int = 0  # where Vela compiled for a system that has DRAM
+    # The largest tensors that are alive together, where the file's own order needs most memory.
+    peak_tensors: tuple[TensorEntry, ...] = ()
 
 
 @dataclass(frozen=True, repr=False)
@@ -89,6 +115,12 @@ class Findings:
     compiler: CompilerVerdict | None = None
     checked_samples: int = 0  # on which the errors are measured; the ranges did not see them
     min_runtime: str | None = None  # the oldest TensorFlow Lite release that runs the file
+    placement_for: str | None = None  # the accelerator and compiler that the placement holds for
+    memory: MemoryUse | None = None
+
+    @property
+    def uncertain_ops(self) -> list[OpEntry]:
+        return [op for op in self.ops if op.uncertain]
 
     @property
     def cpu_ops(self) -> list[OpEntry]:

@@ -11,9 +11,15 @@ from npubridge.tflite.model import FileModel
 
 
 def op_entries(
-    model: FileModel, places: Sequence[Place], errors: Mapping[Tensor, tuple[float, float]] = {}
+    model: FileModel,
+    places: Sequence[Place],
+    errors: Mapping[Tensor, tuple[float, float]] = {},
+    modules: Mapping[str, Sequence[str]] = {},
 ) -> tuple[OpEntry, ...]:
-    """`errors` has the accumulated and the own signal-to-noise ratio of some tensors."""
+    """`errors` has the accumulated and the own signal-to-noise ratio of some tensors.
+
+    `modules` has the PyTorch modules that each source node lies in, outermost first.
+    """
     positions = {t: index for index, op in enumerate(model.operators) for t in op.outputs}
     entries = []
     for op, place in zip(model.operators, places, strict=True):
@@ -28,19 +34,23 @@ def op_entries(
                 op.output.dtype,
                 tuple(dict.fromkeys(positions[t] for t in op.inputs if t in positions)),
                 op.macs,
-                "boundary" if place.at_boundary else "cpu" if refusal else "npu",
+                "boundary" if place.at_boundary else "cpu" if place.subgraph is None else "npu",
                 place.subgraph,
                 refusal.reason if refusal else None,
                 refusal.remedy if refusal else None,
                 accumulated and round(accumulated, 1),
                 own and round(own, 1),
+                tuple(dict.fromkeys(m for name in op.sources for m in modules.get(name, ())[-1:])),
+                bool(refusal and refusal.uncertain),
             )
         )
     return tuple(entries)
 
 
 def port_entry(port: Port, tensor: Tensor) -> PortEntry:
-    quant = tensor.quant
+    # Whole numbers are stored as they are, though an NPU may need them to have the scale 1.
+    quant = tensor.quant if port.source_dtype == "float32" else None
+    is_retyped = port.source_dtype not in ("float32", tensor.dtype)
     return PortEntry(
         port.name,
         tensor.shape,
@@ -52,6 +62,7 @@ def port_entry(port: Port, tensor: Tensor) -> PortEntry:
         port.mean,
         port.std,
         state=port.state,
+        source_dtype=port.source_dtype if is_retyped else None,
     )
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from npubridge.errors import ConversionError
 from npubridge.ir.tensor import Tensor
 from npubridge.layout.boundary import Port
+from npubridge.report import fit
 from npubridge.report.data import PortEntry
 from npubridge.report.entries import op_entries, port_entry
 from npubridge.report.report import Report
@@ -41,19 +42,23 @@ def inspect(content: bytes, label: str, target: Target) -> Report:
         raise damaged(label, f"its npubridge metadata is unreadable ({error!r})") from error
     for index, op in enumerate(model.operators):
         try:
-            _ = target._refusal(op), op.macs
+            _ = target._verdict(op), target._can_run(op), op.macs
         except (*_MALFORMED, ConversionError) as error:
             cause = f"op {index}, {op.name}, lacks an operand, an axis or an option ({error!r})"
             raise damaged(label, cause) from error
     precision = facts.get("precision")
+    ops = op_entries(model, partition(model, target))
     return Report(
         target.name,
         precision if precision in PRECISIONS else _precision(model),
         len(content),
         inputs,
         outputs,
-        op_entries(model, partition(model, target)),
-        warnings=tuple(_warnings(file, target)),
+        ops,
+        warnings=(*_warnings(file, target), *fit.missing_kernels(model, target, ops)),
+        min_runtime=fit.min_runtime(model),
+        placement_for=fit.placement_basis(target),
+        memory=fit.estimated_memory(model, target, ops),
     )
 
 
@@ -81,7 +86,9 @@ def _ports(tensors: Mapping[str, Tensor], described: Any) -> tuple[PortEntry, ..
         mean, std = (tuple(map(float, facts.get(key) or ())) or None for key in ("mean", "std"))
         if not all(map(math.isfinite, (*(mean or ()), *(std or ())))):
             raise ValueError("mean and std must be finite")
-        port = Port(name, shape, tensor.dtype, tensor.dtype, nhwc, mean, std)
+        port = Port(
+            name, shape, "float32" if tensor.quant else tensor.dtype, tensor.dtype, nhwc, mean, std
+        )
         entries.append(port_entry(port, tensor))
     return tuple(entries)
 

@@ -19,6 +19,8 @@ def page(report: Findings) -> str:
     sections = {
         "Placement and error": _overview(report),
         "On the CPU": _fallbacks(report),
+        "Uncertain": _doubts(report),
+        "Memory": _memory(report),
         "Inputs and outputs": _contract(report),
         "What changed": _changes(report),
         "Graph": _graph(report.ops),
@@ -47,7 +49,9 @@ def _slug(title: str) -> str:
 
 def _verdict(report: Findings) -> Iterator[Element]:
     found = report.compiler
-    is_clean = not (report.cpu_ops or report.warnings or (found and found.cpu_ops))
+    is_clean = not (
+        report.cpu_ops or report.uncertain_ops or report.warnings or (found and found.cpu_ops)
+    )
     yield tag("p.quiet", f"npubridge report · {report.target} · {report.precision}")
     yield tag("h1.clean" if is_clean else "h1", text.verdict(report))
     ratios = [port.snr_db for port in report.outputs if port.snr_db is not None]
@@ -61,8 +65,12 @@ def _verdict(report: Findings) -> Iterator[Element]:
         "calibration samples": f"{report.calibration_samples:,}"
         if report.calibration_samples
         else None,
+        "samples checked": f"{report.checked_samples:,}" if report.checked_samples else None,
+        "oldest TensorFlow Lite": report.min_runtime,
     }
     yield tag("dl", (tag("div", tag("dt", k), tag("dd", v)) for k, v in figures.items() if v))
+    if report.placement_for:
+        yield tag("p.quiet", text.placement_basis(report))
     yield from (tag("p.warning", _prose(warning)) for warning in report.warnings)
     if found:
         yield tag(
@@ -96,8 +104,8 @@ def _folded(items: Sequence[Element]) -> Content:
 
 
 def _link(index: int, op: OpEntry) -> Element:
-    name = op.sources[0] if op.sources else op.op
-    return tag("a.node", f"{name} (#{index})", href=f"#op{index}", title=", ".join(op.sources))
+    name = f"{text.place_of(op)} (#{index})"
+    return tag("a.node", name, href=f"#op{index}", title=", ".join(op.sources))
 
 
 def _overview(report: Findings) -> Iterator[Content]:
@@ -120,13 +128,37 @@ def _fallbacks(report: Findings) -> Iterator[Content]:
     rows = [
         (
             text.census(report.ops[index] for index in positions),
-            [tag("b", f"{reason}."), tag("div", _prose(remedy))],
+            [tag("b", f"{reason}."), tag("div", _prose(advice))],
             _folded([_link(index, report.ops[index]) for index in positions]),
         )
-        for (reason, remedy), positions in text.by_reason(report.ops).items()
+        for (reason, advice), positions in text.by_reason(report.ops).items()
     ]
     if rows:
-        yield table(["Ops", "Reason and remedy", "Source nodes"], rows)
+        yield table(["Ops", "Reason and advice", "Source nodes"], rows)
+
+
+def _doubts(report: Findings) -> Iterator[Content]:
+    rows = [
+        (
+            text.census(report.ops[index] for index in positions),
+            f"{reason}.",
+            _folded([_link(index, report.ops[index]) for index in positions]),
+        )
+        for (reason, _), positions in text.by_reason(report.ops, uncertain=True).items()
+    ]
+    if rows:
+        yield tag("p", text.UNCERTAIN)
+        yield table(["Ops", "Where the evidence ends", "Source nodes"], rows)
+
+
+def _memory(report: Findings) -> Iterator[Content]:
+    if memory := report.memory:
+        rows = [
+            (tag("code", each.name), f"{each.dtype} {list(each.shape)}", text.byte_size(each.bytes))
+            for each in memory.peak_tensors
+        ]
+        yield tag("p", text.memory_use(memory))
+        yield table(["Tensors at the peak", "Type and shape", "Size"], rows)
 
 
 def _contract(report: Findings) -> Iterator[Content]:
@@ -144,9 +176,11 @@ def _port(side: str, port: PortEntry) -> list[Content]:
     if port.mean:
         mean, std = (", ".join(f"{x:g}" for x in each or ()) for each in (port.mean, port.std))
         value = f"raw pixels; the file applies mean {mean} and std {std}"
-    error = (
-        None if port.snr_db is None else f"{port.snr_db} dB, off by {port.max_error:.3g} at most"
-    )
+    if port.state:
+        value += f"; fed by the output {port.state!r} of the step before"
+    error = None
+    if port.snr_db is not None:
+        error = f"{port.snr_db} dB{text.parts(port)}, off by {port.max_error:.3g} at most"
     layout = f"NHWC of {list(port.source_shape)}" if port.layout == "nhwc" else "unchanged"
     return [side, tag("code", port.name), port.dtype, str(list(port.shape)), layout, value, error]
 
@@ -168,7 +202,7 @@ def _changes(report: Findings) -> Iterator[Content]:
 
 
 def _rule(rule: RuleEntry) -> list[Content]:
-    mark = tag("mark", "approximate") if rule.approximate else None
+    mark = tag("mark", text.approximation(rule)) if rule.approximate else None
     notes = _folded([tag("div.quiet", note) for note in rule.notes])
     return [[tag("code", rule.name), mark], str(rule.count), [rule.summary, notes]]
 
@@ -185,10 +219,12 @@ def _graph(ops: Sequence[OpEntry]) -> Iterator[Content]:
 
 def _cells(index: int, op: OpEntry) -> Iterable[Element]:
     sources = ", ".join(op.sources)
+    sources = f"{', '.join(op.modules)}: {sources}" if op.modules else sources
+    subgraph = None if op.subgraph is None else f" {op.subgraph + 1}{' ?' * op.uncertain}"
     cells = [
         tag("td", str(index)),
         tag("td", op.op, title=f"{op.op}, version {op.version}"),
-        tag("td", _DEVICES[op.device], None if op.subgraph is None else f" {op.subgraph + 1}"),
+        tag("td", _DEVICES[op.device], subgraph),
         tag("td", sources, title=sources),
         tag("td", f"{op.dtype} {list(op.shape)}"),
         tag("td", _short(op.macs) if op.macs else None),

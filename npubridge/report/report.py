@@ -9,7 +9,15 @@ from typing import Any
 from npubridge.errors import ConversionError
 from npubridge.files import write_atomically
 from npubridge.quantize.recipe import Step
-from npubridge.report.data import CompilerVerdict, Findings, OpEntry, PortEntry, RuleEntry
+from npubridge.report.data import (
+    CompilerVerdict,
+    Findings,
+    MemoryUse,
+    OpEntry,
+    PortEntry,
+    RuleEntry,
+    TensorEntry,
+)
 from npubridge.report.page import page
 from npubridge.report.text import summary
 
@@ -54,6 +62,9 @@ class Report(Findings):
             for key, kind in _ENTRIES.items():
                 fields[key] = tuple(kind(**entry) for entry in fields[key])
             fields["compiler"] = fields["compiler"] and CompilerVerdict(**fields["compiler"])
+            if memory := fields.get("memory"):
+                peak = tuple(TensorEntry(**entry) for entry in memory["peak_tensors"])
+                fields["memory"] = MemoryUse(**memory | {"peak_tensors": peak})
             return Report(**fields)
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             raise ConversionError(f"this is not a whole npubridge report: {error!r}.") from error

@@ -149,6 +149,7 @@ APU = Target(
     rewrites=ALTERNATIVES,
     crossing_cost=8.0,
     max_product_ratio=1.0,
+    compiler="MediaTek's LiteRT plugin",
 )
 APU_LEGACY = Target(
     name="apu-legacy",

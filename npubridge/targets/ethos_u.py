@@ -6,6 +6,7 @@ from dataclasses import replace
 from npubridge.lowering.alternatives import ALTERNATIVES
 from npubridge.targets import facts
 from npubridge.targets.facts import is_valid_padding, kernel, reduced_axes, strides
+from npubridge.targets.micro import TFLITE_MICRO
 from npubridge.targets.target import Constraint, Target, any_version
 from npubridge.tflite.model import Operator
 
@@ -63,8 +64,23 @@ def _resizes_by_powers_of_two(op: Operator) -> bool:
     )
 
 
-def _is_quantized(op: Operator) -> bool:
-    return all(t.quant for t in (op.operands if op.name == "ARG_MAX" else facts.activations(op)))
+def _types(plain: dict[str, str]) -> Constraint:
+    """Quantized tensors, or plain ones of these types in the ops listed for each."""
+
+    def holds(op: Operator) -> bool:
+        tensors = facts.activations(op)
+        # Indices are int32, or int64 from ARG_MAX.
+        tensors = {"ARG_MAX": [*op.inputs[:1]], "GATHER": [op.output]}.get(op.name, tensors)
+        return all(t.quant or op.name in plain.get(t.dtype, "").split() for t in tensors)
+
+    return Constraint("", "tensors must be quantized, except in a few integer ops", holds)
+
+
+def _int32_transpose_fits(op: Operator) -> bool:
+    perm, extra = facts.ints(op, 1), 4 - op.output.rank
+    perm = (*range(extra), *(axis + extra for axis in perm))
+    swaps_rows = perm == (0, 2, 1, 3) and math.prod(op.output.shape[:-3]) == 1
+    return op.output.dtype != "int32" or swaps_rows or perm in ((0, 1, 2, 3), (0, 1, 3, 2))
 
 
 _U55_OPS = f"""
@@ -72,11 +88,23 @@ _U55_OPS = f"""
     LOGISTIC MAXIMUM MEAN MINIMUM MIRROR_PAD MUL PACK PAD PADV2 {facts.POOLS} PRELU QUANTIZE
     REDUCE_MAX REDUCE_MIN {facts.RELUS} RESHAPE {facts.RESIZES} RSQRT SLICE SOFTMAX SPLIT SPLIT_V
     SQUARED_DIFFERENCE SQUEEZE STRIDED_SLICE SUB SUM TANH TRANSPOSE UNPACK {facts.WEIGHTED}
+    {facts.LSTM} NEG RELU_0_TO_1 TILE
 """
+_LOGIC = "EQUAL GREATER GREATER_EQUAL LESS LESS_EQUAL LOGICAL_AND LOGICAL_NOT LOGICAL_OR NOT_EQUAL"
+_U85_OPS = f"{_U55_OPS} {_LOGIC} CAST DIV GATHER REDUCE_ALL REDUCE_ANY SELECT SELECT_V2"
+_BYTE_MOVES = "MIRROR_PAD PAD PADV2 TRANSPOSE"
+_U55_PLAIN = {
+    "int32": "ADD MIRROR_PAD MUL RESHAPE SUB SUM TRANSPOSE",
+    **dict.fromkeys(("int8", "uint8", "int16"), _BYTE_MOVES),
+}
+_U85_PLAIN = _U55_PLAIN | dict.fromkeys(
+    ("int32", "bool"),
+    f"""
+    ABS ADD CAST CONCATENATION DIV GATHER MAXIMUM MINIMUM MUL REDUCE_ALL REDUCE_ANY REDUCE_MAX
+    REDUCE_MIN RESHAPE SELECT SELECT_V2 SLICE STRIDED_SLICE SUB SUM {_BYTE_MOVES} {_LOGIC}
+    """,
+)
 _COMMON = (
-    Constraint(
-        "", "only quantized tensors are supported", _is_quantized, facts.only_types().remedy
-    ),
     facts.CONSTANT_WEIGHTS,
     Constraint(
         "CONV_2D FULLY_CONNECTED",
@@ -115,7 +143,11 @@ _COMMON = (
     ),
     Constraint("MAXIMUM MINIMUM", "the scale must not change", facts.keeps_scale),
     Constraint("ELU", "it is supported only in int8", lambda op: op.output.dtype == "int8"),
-    Constraint("GELU", "it is not supported in int16", lambda op: op.output.dtype != "int16"),
+    Constraint(
+        "ARG_MAX GELU HARD_SWISH",
+        "it is not supported in int16",
+        lambda op: op.inputs[0].dtype != "int16",
+    ),
     Constraint(
         "BATCH_MATMUL LOG PRELU RSQRT",
         "it is not supported in uint8",
@@ -164,23 +196,35 @@ _U55_ONLY = (
         "axes may hold 65,536 elements; so may any two together, if the batch axis is used",
         _transpose_fits,
     ),
+    Constraint(
+        "TRANSPOSE", "in int32, only neighbouring inner axes may swap", _int32_transpose_fits
+    ),
 )
 
 ETHOS_U = Target(
     name="ethos-u",
     precisions=("int8", "uint8", "int16"),
     ops=any_version(_U55_OPS),
-    constraints=(*_COMMON, *_U55_ONLY),
+    constraints=(_types(_U55_PLAIN), *_COMMON, *_U55_ONLY),
     rewrites=ALTERNATIVES,
     compiler="vela",
+    _cpu=TFLITE_MICRO,
     _accelerator="ethos-u55-256",
+    _rules_from="Vela 5.2",
 )
 ETHOS_U55 = ETHOS_U.derive("ethos-u55")
 ETHOS_U65 = ETHOS_U.derive("ethos-u65", _accelerator="ethos-u65-256")
 ETHOS_U85 = replace(
     ETHOS_U.derive("ethos-u85", _accelerator="ethos-u85-256"),
+    ops=any_version(_U85_OPS),
     constraints=(
+        _types(_U85_PLAIN),
         *_COMMON,
+        Constraint(
+            "GATHER",
+            "it must pick along the first axis after the batch axes",
+            lambda op: op.options["axis"] == op.options.get("batchDims", 0),
+        ),
         Constraint(
             facts.RESIZES, "each axis must grow by a power of two", _resizes_by_powers_of_two
         ),

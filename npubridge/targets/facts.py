@@ -9,14 +9,19 @@ POOLS = "AVERAGE_POOL_2D MAX_POOL_2D"
 RESIZES = "RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR"
 RELUS = "RELU RELU6 RELU_N1_TO_1"
 WEIGHTED = f"{CONVS} TRANSPOSE_CONV FULLY_CONNECTED"
+LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"
+CASTS = ("QUANTIZE", "DEQUANTIZE", "CAST")
 
 
 def activations(op: Operator) -> list[Tensor]:
-    return [*op.operands, *op.outputs]
+    """The tensors that flow through the op. An LSTM's further operands are its own state."""
+    return [*(op.inputs[:1] if op.name == LSTM else op.operands), *op.outputs]
 
 
-def types(op: Operator) -> set[str]:
-    return {tensor.dtype for tensor in activations(op)}
+def data_type(op: Operator) -> str:
+    """The type of the values that the op works on, not of its indices, shape or condition."""
+    place = {"SELECT": 1, "SELECT_V2": 1, "SPLIT": 1, "TRANSPOSE_CONV": 2}.get(op.name, 0)
+    return (op.inputs[place] if op.inputs else op.output).dtype
 
 
 def is_quantized(op: Operator) -> bool:
@@ -76,10 +81,8 @@ def product_ratio(op: Operator) -> float:
 def only_types(*names: str) -> Constraint:
     return Constraint(
         "",
-        f"only {' and '.join(names)} tensors are taken",
+        f"only {' and '.join(names)} tensors are supported",
         lambda op: all(t.dtype in names and t.quant for t in activations(op)),
-        "This op has no integer kernel that the target takes. Replace it in the model, "
-        "or cut the graph before it with `outputs`.",
     )
 
 
@@ -90,7 +93,7 @@ CONSTANT_WEIGHTS = Constraint(
 )
 UNGROUPED = Constraint(
     "CONV_2D",
-    "grouped convolution is not taken",
+    "grouped convolution is not supported",
     lambda op: op.inputs[0].shape[-1] == op.inputs[1].shape[-1],
 )
 PER_TENSOR_DENSE = Constraint(

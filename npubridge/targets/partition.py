@@ -5,17 +5,18 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from npubridge.ir.tensor import Tensor
+from npubridge.targets.advice import with_advice
+from npubridge.targets.facts import CASTS
 from npubridge.targets.target import Refusal, Target
 from npubridge.tflite.model import FileModel, Operator
 
 _FIXED_CROSSING = 4096  # what a call to the accelerator costs, in elements moved
-_CASTS = ("QUANTIZE", "DEQUANTIZE", "CAST")
 _FORCED = Refusal("it was sent to the CPU on request", "Leave it out of `cpu`.")
 
 
 @dataclass(frozen=True)
 class Place:
-    """A subgraph of the accelerator's, or a reason to be on the CPU."""
+    """A subgraph of the accelerator's, or a reason to be on the CPU; both if it is uncertain."""
 
     subgraph: int | None = None
     refusal: Refusal | None = None
@@ -42,16 +43,14 @@ def partition(
 def _placed(
     model: FileModel, target: Target, forced: Collection[Operator], min_size: int
 ) -> list[Place]:
-    refusals = {
-        op: refusal
-        for op in model.operators
-        if (refusal := _FORCED if op in forced else target._refusal(op)) and not refusal.uncertain
-    }
+    verdicts = {op: _FORCED if op in forced else target._verdict(op) for op in model.operators}
+    doubts = {op: each for op, each in verdicts.items() if each and each.uncertain}
+    refusals = {op: each for op, each in verdicts.items() if each and not each.uncertain}
     edges = _boundary_casts(model) & set(refusals) - set(forced)
     subgraphs = _grouped(model, refusals, edges)
     if target.first_subgraph_only:
         reason = f"it follows a CPU op, and {target.name} runs only one subgraph"
-        after = Refusal(reason, "Mend the first CPU op, or cut the graph there.")
+        after = Refusal(reason, "It moves back once the CPU ops before it are gone.")
         refusals |= {op: after for turn, ops in subgraphs.items() if turn for op in ops}
         subgraphs = {turn: ops for turn, ops in subgraphs.items() if not turn}
     readers = defaultdict(list)
@@ -68,18 +67,19 @@ def _placed(
         elif target.max_subgraphs is not None and rank >= target.max_subgraphs:
             reason = f"{target.name} runs only the {target.max_subgraphs} largest subgraphs"
             reason += ", by their number of ops" * target._ranks_by_op_count
-            refusal = Refusal(reason, "Mend the CPU ops that split the graph.")
+            refusal = Refusal(reason, "Remove the CPU ops that split the graph.")
         elif rank and _work(ops) < target.crossing_cost * _crossings(ops, readers):
             reason = "its subgraph does too little work to pay for entering and leaving it"
-            refusal = Refusal(reason, "Mend the CPU ops around it.")
+            refusal = Refusal(reason, "It moves back once the CPU ops around it are gone.")
         if refusal:
             refusals |= dict.fromkeys(subgraphs.pop(turn), refusal)
     numbers = {op: n for n, turn in enumerate(sorted(subgraphs)) for op in subgraphs[turn]}
-    return [Place(numbers.get(op), refusals.get(op), op in edges) for op in model.operators]
+    reasons = with_advice(model, doubts | refusals)
+    return [Place(numbers.get(op), reasons.get(op), op in edges) for op in model.operators]
 
 
 def _boundary_casts(model: FileModel) -> set[Operator]:
-    casts = [op for op in model.operators if op.name in _CASTS]
+    casts = [op for op in model.operators if op.name in CASTS]
     found = set()
     outer = {*model.inputs.values(), *model.outputs.values()}
     # Twice, since float16 reaches an integer type by two casts.
@@ -94,7 +94,11 @@ def _boundary_casts(model: FileModel) -> set[Operator]:
 def _grouped(
     model: FileModel, refused: Collection[Operator], edges: Collection[Operator]
 ) -> dict[int, list[Operator]]:
-    """The accelerator and the CPU take turns, and each runs all that it can in its turn."""
+    """The accelerator and the CPU take turns, and each runs all that it can in its turn.
+
+    As in TFLite's own partitioner, the first op of the file decides which of them begins.
+    """
+    cpu_begins = any(op in refused for op in model.operators[:1])
     ready: dict[Tensor, int] = {}  # the accelerator's first turn that can read the tensor
     subgraphs = defaultdict(list)
     for op in model.operators:
@@ -102,7 +106,7 @@ def _grouped(
         if op not in refused:
             subgraphs[turn // 2].append(op)
             turn |= 1
-        elif turn % 2 or (not turn and op not in edges):
+        elif turn % 2 or not (turn or cpu_begins or op in edges):
             turn = (turn | 1) + 1
         ready |= dict.fromkeys(op.outputs, turn)
     return dict(subgraphs)

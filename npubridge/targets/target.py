@@ -11,7 +11,9 @@ from npubridge.tflite.versions import Runtime, needed_runtime
 
 PRECISIONS = ("int8", "uint8", "int16", "float16", "float32")
 ANY_VERSION = 1000
-_CUT = "Cut the graph before it with `outputs`, or accept that it runs on the CPU."
+# The report replaces these two where they would not help at an op's place in the graph.
+DEFAULT_ADVICE = "Cut the graph before it with `outputs`, or accept that it runs on the CPU."
+BATCH_OF_ONE = "Use a batch of 1."
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,7 @@ class Constraint:
     ops: str  # TFLite's names, separated by spaces
     reason: str
     holds: Callable[[Operator], object]
-    remedy: str = _CUT
+    remedy: str = DEFAULT_ADVICE
     # The evidence ends here. Conversion avoids such an op, and the report marks one that remains.
     uncertain: bool = False
 
@@ -72,6 +74,7 @@ class Target:
     _mean_keeps_scale: bool = False  # a quantized MEAN is computed at its input's scale
     _ranks_by_op_count: bool = False  # `max_subgraphs` keeps those with most ops, not most work
     _accelerator: str | None = None  # what the compiler builds for, unless told otherwise
+    _rules_from: str | None = None  # the compiler whose behaviour the rules describe
     _bases: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
@@ -124,13 +127,13 @@ class Target:
     def _refusal(self, operator: Operator) -> Refusal | None:
         """Why the operator cannot, or may not, run on the accelerator; None if it can."""
         if operator.name not in self.ops:
-            return Refusal(f"{self.name} has no {operator.name}", _CUT)
+            return Refusal(f"{self.name} has no {operator.name}", DEFAULT_ADVICE)
         for each in self.constraints:
             if not each.uncertain and each._is_broken_by(operator):
                 return Refusal(each.reason, each.remedy)
         if operator.version > self.ops[operator.name] or self._is_too_new(operator):
             reason = f"version {operator.version} of {operator.name} is too new for {self.name}"
-            return Refusal(reason, _CUT)
+            return Refusal(reason, DEFAULT_ADVICE)
         return _first_doubt((each for each in self.constraints if each.uncertain), operator)
 
     def _verdict(self, operator: Operator) -> Refusal | None:

@@ -177,6 +177,6 @@ def test_a_missing_compiler_is_reported_before_converting(convert, monkeypatch, 
     assert "Reading" not in finished.err
 
 
-def test_only_vela_has_accelerators(edgetpu):
-    with pytest.raises(ConversionError, match="only Vela"):
+def test_the_edge_tpu_has_no_accelerators_to_choose(edgetpu):
+    with pytest.raises(ConversionError, match="has one accelerator"):
         vendor.Compiler(get_target("edgetpu"), "ethos-u55-32")

@@ -70,7 +70,7 @@ def test_large_resize_goes_in_tiles():
         net.Resize(net.input(1, 32, 128, 128), "", "", [1, 32, 256, 256], mode="linear")
     )
     counts = op_counts(on_npu(model, "edgetpu", count=1))
-    assert counts == {"SLICE": 2, "RESIZE_BILINEAR": 2, "CONCATENATION": 1}
+    assert counts == {"SLICE": 4, "RESIZE_BILINEAR": 4, "CONCATENATION": 1}
 
 
 @pytest.mark.parametrize("target", ["xnnpack", *NPUS])

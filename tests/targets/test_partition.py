@@ -81,8 +81,9 @@ def test_nnapi_keeps_the_three_subgraphs_with_most_ops():
 
 def test_edgetpu_runs_only_its_first_subgraph():
     result = convert(chain(8, 32), "edgetpu")
-    assert places(result) == [0, None, None]
-    assert "follows a CPU op" in result.report.ops[2].reason
+    first, *others = places(result)
+    assert (first, set(others)) == (0, {None})
+    assert "follows a CPU op" in result.report.ops[-1].reason
     assert result.report.npu_mac_share == pytest.approx(1 / 3)
 
 
@@ -92,7 +93,8 @@ def test_branch_beside_a_cpu_op_does_not_close_a_cycle():
     joined = net.Add(net.LogSoftmax(y, axis=1), net.conv(y, 16, 16, k=3, p=1))
     model = net.model(net.conv(joined, 16, 16, k=3))
     assert places(convert(model)) == [0, None, 0, 1, 1]
-    assert places(convert(model, "edgetpu")) == [0, None, 0, None, None]
+    convs = [op for op in convert(model, "edgetpu").report.ops if op.op == "CONV_2D"]
+    assert [op.subgraph for op in convs] == [0, 0, None]
 
 
 def test_min_subgraph_size():

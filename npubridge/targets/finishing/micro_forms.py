@@ -1,0 +1,143 @@
+"""Exact forms for the CPU ops that TFLite Micro lacks, or that Vela cannot read."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import reduce
+
+import numpy as np
+
+from npubridge.ir.builder import Builder
+from npubridge.ir.tensor import Tensor
+from npubridge.targets import facts
+from npubridge.targets.finishing.editing import operators_for, requantized
+from npubridge.targets.target import Target
+from npubridge.tflite.model import FileModel, Operator
+
+_MAX_FACTORS = 64
+_EXACT_IN_FLOAT = ("bool", "int8", "int16")
+
+
+def decomposed(file: FileModel, target: Target) -> FileModel:
+    operators = []
+    for op in file.operators:
+        # Vela cannot parse these two unless they are quantized, even to leave them on the CPU.
+        is_unreadable = op.name in ("ARG_MAX", "HARD_SWISH") and not op.inputs[0].quant
+        form = _FORMS.get(op.name) if is_unreadable or not target._can_run(op) else None
+        result = form and form(Builder(), op)
+        operators += operators_for(result, op) if result else [op]
+    return replace(file, operators=operators)
+
+
+def _quantize(b: Builder, op: Operator) -> Tensor | None:
+    quant = op.output.quant
+    if quant is None or quant.dtype != "uint8":
+        return None
+    return requantized(requantized(op.inputs[0], quant.as_type("int8")), quant)
+
+
+def _arg_max(b: Builder, op: Operator) -> Tensor | None:
+    x, (axis,) = op.inputs[0], facts.reduced_axes(op)
+    if x.quant:
+        return None
+    negated = b.mul(x, -1) if x.dtype in ("float32", "int32") else b.mul(b.cast(x, "float32"), -1)
+    return b.op("arg_min", negated, axis=axis, keep=False, to=op.output.dtype)
+
+
+def _hard_swish(b: Builder, op: Operator) -> Tensor | None:
+    x = op.inputs[0]
+    if x.quant:
+        return None
+    ramp = b.op("add", x, b.constant(np.full((1,) * x.rank, 3.0)), clamp=(0.0, 6.0))
+    return b.mul(b.mul(x, ramp), 1 / 6)
+
+
+def _sign(b: Builder, op: Operator) -> Tensor:
+    x = op.inputs[0]
+    above, below = (b.cast(b.binary(name, x, 0), x.dtype) for name in ("greater", "less"))
+    return b.sub(above, below)
+
+
+def _pow(b: Builder, op: Operator) -> Tensor | None:
+    base, exponent = op.inputs
+    if base.dtype != "float32":
+        return None
+    if base.is_constant:
+        is_positive = (base.value > 0).all()
+        return b.unary("exp", b.mul(exponent, b.unary("log", base))) if is_positive else None
+    if not exponent.is_constant:
+        return None
+    powers = np.unique(exponent.value)
+    # For such exponents, a negative base gives NaN in both forms.
+    if (powers != powers.round()).all():
+        return b.unary("exp", b.mul(b.unary("log", base), exponent))
+    if len(powers) > 1 or not 1 <= abs(powers[0]) <= _MAX_FACTORS or base.shape != op.output.shape:
+        return None
+    product = reduce(b.mul, [base] * int(abs(powers[0])))
+    return b.op("div", b.constant(np.ones((1,) * base.rank)), product) if powers[0] < 0 else product
+
+
+def _product(b: Builder, op: Operator) -> Tensor:
+    x = op.inputs[0]
+    for axis in facts.reduced_axes(op):
+        while (extent := x.shape[axis]) > 1:
+            half = extent // 2
+            left, right, rest = b.split(x, [half, half, extent % 2], axis)
+            x = b.concat([b.mul(left, right), rest], axis)
+    return x
+
+
+def _modulo(b: Builder, x: Tensor, divisor: Tensor) -> Tensor:
+    """Python's x % divisor, from the integer DIV, which rounds towards zero."""
+
+    def remainder(value: Tensor) -> Tensor:
+        return b.sub(value, b.mul(b.op("div", value, divisor), divisor))
+
+    return remainder(b.add(remainder(x), divisor))
+
+
+def _floor_mod(b: Builder, op: Operator) -> Tensor | None:
+    return _modulo(b, *op.inputs) if op.output.dtype == "int32" else None
+
+
+def _floor_div(b: Builder, op: Operator) -> Tensor | None:
+    x, divisor = op.inputs
+    return b.op("div", b.sub(x, _modulo(b, x, divisor)), divisor) if x.dtype == "int32" else None
+
+
+def _select(b: Builder, op: Operator) -> Tensor | None:
+    condition, chosen, otherwise = op.inputs
+    if op.output.dtype == "bool":
+        rejected = b.binary("logical_and", b.unary("logical_not", condition), otherwise)
+        return b.binary("logical_or", b.binary("logical_and", condition, chosen), rejected)
+    if op.output.dtype != "int32":
+        return None
+    ones = b.cast(condition, "int32")
+    return b.add(b.mul(ones, chosen), b.mul(b.sub(1, ones), otherwise))
+
+
+def _in_float(b: Builder, op: Operator) -> Tensor | None:
+    """An op that moves or selects small integers, between two casts."""
+    x, *others = op.inputs
+    if x.quant or x.dtype not in _EXACT_IN_FLOAT:
+        return None
+    real = b.cast(x, "float32")
+    if op.name == "TRANSPOSE":
+        return b.cast(b.op("transpose", real, perm=facts.ints(op, 1)), x.dtype)
+    if op.name == "GATHER":
+        return b.cast(b.op("gather", real, others[0], axis=op.options["axis"]), x.dtype)
+    name = "max" if op.name == "REDUCE_MAX" else "min"
+    return b.cast(b.op(name, real, axes=facts.ints(op, 1)), x.dtype)
+
+
+_FORMS: dict[str, Callable[[Builder, Operator], Tensor | None]] = {
+    "ARG_MAX": _arg_max,
+    "FLOOR_DIV": _floor_div,
+    "FLOOR_MOD": _floor_mod,
+    "HARD_SWISH": _hard_swish,
+    "POW": _pow,
+    "QUANTIZE": _quantize,
+    "REDUCE_PROD": _product,
+    "SELECT_V2": _select,
+    "SIGN": _sign,
+    **dict.fromkeys(("GATHER", "REDUCE_MAX", "REDUCE_MIN", "TRANSPOSE"), _in_float),
+}
