@@ -128,6 +128,7 @@ def matmul_low_bits(
     values, steps = _unpacked(packed, N, bits), scales.value.reshape(N, -1)
     require(0 < K <= values.shape[1] and block_size > 0, f"the weights do not hold {N} by {K}")
     blocks = np.arange(K) // block_size if groups is None else groups.value
+    require(blocks.shape == (K,), f"it needs the number of a block for each of {K} values")
     if zeros is None:
         offsets = np.full(steps.shape, 2 ** (bits - 1), np.uint8)
     else:

@@ -118,7 +118,7 @@ def test_causal_attention_with_a_past():
 def test_multi_head_attention():
     operands = floats(2, 3, 6), floats(2, 5, 6), floats(2, 5, 8), floats(20), PADDING
     assert_op("MultiHeadAttention", *operands, live=5, num_heads=2)
-    by_head = floats(2, 3, 6), *floats(2, 2, 2, 5, 3), np.float32([*floats(6), *[0] * 12])
+    by_head = floats(2, 3, 6), *floats(2, 2, 2, 5, 3), floats(18)
     assert_op("MultiHeadAttention", *by_head, live=3, num_heads=2)
     cached = *floats(3, 2, 3, 6), None, PADDING, None, *floats(2, 2, 2, 2, 3)
     assert_op("MultiHeadAttention", *cached, live=8, outputs=3, num_heads=2, unidirectional=1)

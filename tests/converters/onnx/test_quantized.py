@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from npubridge.errors import ConversionError
+from npubridge import ConversionError, convert_subgraph
 from npubridge.ir.tensor import Quant
 from tests.converters.onnx.cases import (
     assert_op,
@@ -15,6 +15,7 @@ from tests.converters.onnx.cases import (
     one_op,
     op_names,
     parsed,
+    run_onnxruntime,
     translated,
 )
 
@@ -182,3 +183,29 @@ def test_four_bit_integers_are_not_taken_for_floats():
     assert_refused("int4", "Add", floats(3), narrow)
     with pytest.raises(ConversionError, match="output 'y0' is a tensor of int4"):
         translated(one_op("Identity", narrow, live=0)[0])
+
+
+def test_qlinear_where():
+    model = after_quantizing(
+        "r = com.microsoft.QLinearWhere(even, q, s, z, row, s2, z, s2, z2) "
+        "y = DequantizeLinear(r, s2, z2)",
+        even=np.arange(6) % 2 == 0,
+        row=integers("uint8", 6),
+    )
+    assert_same(model, IMAGE, atol=1.01 * SCALES["s2"])
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        "QLinearConcat <axis = 1> (s2, z, q, s, z, q, s, z)",
+        "QLinearSigmoid(q, s, z, s2, z)",
+        "QLinearLeakyRelu <alpha = 0.2> (q, s, z, s2, z)",
+    ],
+)
+def test_integer_kernels_that_round_twice_stay_within_one_step(op):
+    model = after_quantizing(f"r = com.microsoft.{op} y = DequantizeLinear(r, s2, z)")
+    result = convert_subgraph(model, "xnnpack")
+    assert "int8" in {op.dtype for op in result.report.ops}
+    difference = result.run(IMAGE)["y"] - run_onnxruntime(model, IMAGE)[0]
+    assert np.abs(difference).max() < 1.01 * SCALES["s2"]
