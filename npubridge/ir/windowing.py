@@ -14,8 +14,7 @@ from npubridge.ir.emitter import check_size
 from npubridge.ir.ops.movement import Pads
 from npubridge.ir.ops.spatial import NO_PADS, same_pads, spans, window_counts
 from npubridge.ir.ops.spec import require
-from npubridge.ir.resampling import Taps
-from npubridge.ir.resampling import along_axis as along_axis
+from npubridge.ir.resampling import Taps, along_axis
 from npubridge.ir.resampling import resample as resample
 from npubridge.ir.tensor import Array, Shape, Tensor
 

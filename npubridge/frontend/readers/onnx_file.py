@@ -13,9 +13,13 @@ _LFS_POINTER = b"version https://git-lfs"
 # Offset, the bytes found there, what such a file is, and the way out.
 _OTHER_FORMATS = (
     (0, _LFS_POINTER, "a Git LFS pointer", "Fetch the model itself with `git lfs pull`"),
-    (4, b"TFL3", "a .tflite file already", "Pass the ONNX or Paddle model that it came from"),
     (4, b"ORTM", "in ONNX Runtime's own format", "Pass the .onnx file that it came from"),
-    (0, b"PK\x03\x04", "a zip archive, as PyTorch and Keras save", "Export the model to ONNX"),
+    (
+        0,
+        b"PK\x03\x04",
+        "a zip archive, as PyTorch and Keras save",
+        "Export the model to ONNX, or name it .pt2 if torch.export.save wrote it",
+    ),
     (0, b"\x89HDF", "an HDF5 file, as Keras saves", "Export the model to ONNX"),
     (0, b"\x80", "a Python pickle, which is never loaded", "Export the model to ONNX"),
     (0, b"\x93NUMPY", "a numpy array", "Pass samples as calibration, and a model here"),

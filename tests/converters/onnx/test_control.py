@@ -3,8 +3,16 @@
 import numpy as np
 import pytest
 
-from npubridge import ConversionError, limits
-from tests.converters.onnx.cases import assert_same, converted, floats, ints, op_names, parsed
+from npubridge import ConversionError, convert_segments, limits
+from tests.converters.onnx.cases import (
+    assert_same,
+    converted,
+    floats,
+    ints,
+    op_names,
+    parsed,
+    run_onnxruntime,
+)
 
 X = {"x": floats(4, 2, 3)}
 
@@ -122,3 +130,11 @@ def test_a_sequence_is_no_output_and_has_no_element_past_its_end():
         converted(graph("y = SplitToSequence(x)"))
     with pytest.raises(ConversionError, match="outside a sequence of 1"):
         converted(graph("s = SequenceConstruct(x) y = SequenceAt(s, one)"))
+
+
+def test_segments_keep_a_sequence_on_the_host():
+    body = "m = MatMul(x, w) s = SplitToSequence(m) y = ConcatFromSequence <axis = 1> (s)"
+    model = graph(body, "float[1,8,3] y")
+    segments = convert_segments(model, precision="float32", host=["ConcatFromSequence"])
+    assert len(segments[1].causes) == 2
+    np.testing.assert_allclose(segments.run(X)["y"], run_onnxruntime(model, X)[0], atol=1e-5)

@@ -84,7 +84,6 @@ def assert_refused(model, cause):
         (b"", "is empty"),
         (add(w=floats(3)).SerializeToString()[:40], "cut short"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:12ab\nsize 9\n", "git lfs pull"),
-        (b"\x1c\0\0\0TFL3" + bytes(40), "a .tflite file"),
         (b"PK\x03\x04" + bytes(40), "zip archive"),
         (b"\x89HDF\r\n\x1a\n" + bytes(40), "HDF5"),
         (pickle.dumps({"weights": [1.0]}), "pickle"),
