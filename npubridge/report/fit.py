@@ -10,7 +10,7 @@ from npubridge.targets.memory import constant_bytes, peak, size_in_bytes
 from npubridge.targets.micro import TFLITE_MICRO
 from npubridge.targets.target import Target
 from npubridge.tflite.model import FileModel
-from npubridge.tflite.versions import OLDEST, needed_runtime
+from npubridge.tflite.versions import oldest_runtime
 
 _PEAK_TENSORS = 5
 _REPLACE = "Replace that op in the model, or register a kernel of your own for it"
@@ -23,7 +23,7 @@ def placement_basis(target: Target) -> str | None:
 
 
 def min_runtime(file: FileModel) -> str:
-    major, minor = max([OLDEST, *(needed_runtime(op.name, op.version) for op in file.operators)])
+    major, minor = oldest_runtime(file.operators)
     return f"{major}.{minor}"
 
 
