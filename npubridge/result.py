@@ -74,7 +74,7 @@ def _quant(entry: PortEntry) -> Quant | None:
 
 def _port(entry: PortEntry) -> Port:
     is_real = entry.scale is not None or "float" in entry.dtype
-    source_dtype = "float32" if is_real else entry.dtype
+    source_dtype = "float32" if is_real else entry.source_dtype or entry.dtype
     nhwc = entry.layout == "nhwc"
     return Port(
         entry.name, entry.source_shape, source_dtype, entry.dtype, nhwc, entry.mean, entry.std

@@ -60,6 +60,17 @@ def add_report(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_constants(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--constant",
+        "--constants",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="fold an input away; the value is a number, a list such as 1,2,3, or a .npy file",
+    )
+
+
 def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model", help="an ONNX, .pt2 or .tflite file, or a Paddle model's file or folder"
@@ -88,14 +99,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
         metavar="[NAME=]1,3,224,224",
         help="fix the open axes of an input",
     )
-    add(
-        "--constant",
-        "--constants",
-        action="append",
-        default=[],
-        metavar="NAME=VALUE",
-        help="fold an input away; the value is a number, a list such as 1,2,3, or a .npy file",
-    )
+    add_constants(parser)
     add(
         "--state",
         action="append",
@@ -172,14 +176,19 @@ def model_keywords(parsed: argparse.Namespace) -> dict[str, Any]:
     keywords = {key: getattr(parsed, key) for key in _PASSED_ON}
     keywords["shapes"] = _by_name("--shape", [s if "=" in s else f"={s}" for s in parsed.shape])
     keywords["state"] = _by_name("--state", parsed.state)
-    constants = _by_name("--constant", parsed.constant)
-    keywords["constants"] = {name: _constant(name, text) for name, text in constants.items()}
+    keywords["constants"] = constants_of(parsed)
     keywords["op_precision"] = _by_name("--op-precision", parsed.op_precision)
     for key in ("io_layout", "io_dtype"):
         if given := getattr(parsed, key):
             for_all = len(given) == 1 and "=" not in given[0]
             keywords[key] = given[0] if for_all else _by_name(f"--{key.replace('_', '-')}", given)
     return keywords
+
+
+def constants_of(parsed: argparse.Namespace) -> dict[str, Any]:
+    """The values of --constant flags, by name."""
+    given = _by_name("--constant", parsed.constant)
+    return {name: _constant(name, text) for name, text in given.items()}
 
 
 def _constant(name: str, text: str) -> Any:
@@ -204,8 +213,8 @@ def _by_name(flag: str, entries: list[str]) -> dict[str, str]:
 
 def given_files(parsed: argparse.Namespace) -> list[str | Path | None]:
     """The paths that the flags of `add_model` read."""
-    constants = [entry.rpartition("=")[2] for entry in parsed.constant]
-    return [parsed.model, *parsed.plugin, *constants]
+    values = [entry.rpartition("=")[2] for entry in parsed.constant]
+    return [parsed.model, *parsed.plugin, *values]
 
 
 def require_distinct(given: Iterable[str | Path | None], written: Iterable[Path]) -> None:

@@ -34,8 +34,16 @@ def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -
     add("--segments", action="store_true", help="leave them to ONNX Runtime; -o names a .zip")
     add("--host", action="append", metavar="NAME", help="also leave it this node or op type")
     add = parser.add_argument_group("vendor compiler").add_argument
-    add("--compile", action="store_true", help="also run vela or edgetpu_compiler on the file")
-    add("--accelerator", metavar="CONFIG", help="Vela's accelerator, such as ethos-u65-256")
+    add(
+        "--compile",
+        action="store_true",
+        help="also run the vendor compiler: Vela, edgetpu_compiler or LiteRT's MediaTek plugin",
+    )
+    add(
+        "--accelerator",
+        metavar="CONFIG",
+        help="what to compile for, such as ethos-u65-256 or mt8188",
+    )
     add(
         "--compiler-arg",
         action="append",

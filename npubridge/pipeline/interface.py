@@ -19,6 +19,7 @@ from npubridge.pipeline.open_axes import with_open_axes_fixed
 from npubridge.pipeline.options import Options
 from npubridge.pipeline.sampling import source_feeds
 from npubridge.pipeline.split_outputs import split_outputs
+from npubridge.pipeline.standard_metadata import check_labels
 
 Ports = dict[str, Port]
 _SPLIT_SAMPLES = 2
@@ -49,7 +50,9 @@ def source_program(
         source, options = _with_split_outputs(source, graph, options, notes)
     source = _with_int32_ports(source, options)
     inputs, outputs = options.ports(source)
-    return source, _with_state(inputs, outputs, options), outputs
+    inputs = _with_state(inputs, outputs, options)
+    check_labels(options, inputs, outputs)
+    return source, inputs, outputs
 
 
 def declared_state(graph: Graph) -> dict[str, str]:

@@ -121,10 +121,10 @@ class Options:
         dtype = dtype if isinstance(dtype, str) else dtype.get(name, "float32")
         dtype = dtype if tensor.dtype == "float32" and dtype != "int32" else tensor.dtype
         nhwc = layout == "nhwc" and tensor.rank == 4
-        takes_pixels = (
+        accepts_pixels = (
             is_input and (tensor.dtype, dtype) == ("float32", "uint8") and tensor.rank in (3, 4)
         )
-        if not takes_pixels or (self.mean is None and self.std is None):
+        if not accepts_pixels or (self.mean is None and self.std is None):
             return Port(name, tensor.shape, tensor.dtype, dtype, nhwc)
         mean, std = self.mean or (0.0,), self.std or (1.0,)
         count = max(len(mean), len(std))

@@ -55,7 +55,7 @@ def read_frames(
     if first:
         start, samples = peek(samples)
         given = glimpses(start, [spec.name for spec in specs if spec.name not in state], aliases)
-        known = graph.first_state if isinstance(graph, TorchGraph) else {}
+        known = graph.first_state if isinstance(graph, TorchGraph | TFLiteGraph) else {}
         first = {name: known.get(name, zero) for name, zero in first.items() if name not in given}
         if len(first) == len(specs):
             raise ConversionError(

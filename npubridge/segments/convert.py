@@ -68,6 +68,12 @@ def convert_segments(
         if isinstance(given, Mapping) and (unknown := [n for n in given if n not in known]):
             raise ConversionError(f"`{argument}` names {unknown}, but there are only {known}.")
 
+    files = [part for part in parts if isinstance(part, Graph)]
+    if options.labels and not any(_has_classes(part, sweep, options) for part in files):
+        raise ConversionError(
+            f"`labels` has {len(options.labels)} names, but no .tflite segment gives an output of "
+            "the model with that many classes. Leave `labels` out, or check their number."
+        )
     last_file = max(index for index, part in enumerate(parts) if isinstance(part, Graph))
     for name, output in options.state.items():
         if name not in sweep.inputs or output not in sweep.outputs:
@@ -151,8 +157,13 @@ def _options_for(part: Graph, sweep: Sweep, options: Options) -> Options:
         cpu=tuple(filter(applies, options.cpu)),
         keep_float=tuple(filter(applies, options.keep_float)),
         op_precision={key: value for key, value in options.op_precision.items() if applies(key)},
-        labels=options.labels if set(part._outputs) & set(sweep.outputs) else (),
+        labels=options.labels if _has_classes(part, sweep, options) else (),
     )
+
+
+def _has_classes(part: Graph, sweep: Sweep, options: Options) -> bool:
+    outputs = [sweep.values[name] for name in part._outputs if name in sweep.outputs]
+    return any(len(options.labels) in output.shape for output in outputs)
 
 
 def _matches(pattern: str, graph: Graph) -> bool:

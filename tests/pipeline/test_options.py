@@ -127,3 +127,10 @@ def test_a_heic_photo_is_never_skipped(tmp_path, monkeypatch):
     (tmp_path / "b.heic").write_bytes(b"\0\0\0\x18ftypheic")
     with pytest.raises(ConversionError, match=r"b\.heic.*pillow-heif"):
         list(read_samples(tmp_path, IMAGE, mean=[0], std=[1]))
+
+
+@pytest.mark.parametrize("convert", [convert_subgraph, convert_segments])
+def test_labels_must_fit_an_output(convert):
+    net = Net()
+    with pytest.raises(ConversionError, match="`labels` has 2 names"):
+        convert(net.model(net.Relu(net.input(1, 3))), labels=["cat", "dog"])

@@ -127,6 +127,8 @@ def _quiet() -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
+            # As by nn.LSTM. Tracing has checked that no state hides in such attributes.
+            warnings.filterwarnings("ignore", "The tensor attribute.* assigned during export")
             yield
     finally:
         logger.setLevel(level)

@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from functools import partial
 from typing import Any
 
@@ -64,6 +64,8 @@ def trace(module: Any, hints: Hints) -> Traced:
             given = ", ".join(f"{name} {list(value.shape)}" for name, value in example.items())
             failures.append(f"the module does not run on {given}: {error!r}")
             continue
+        private.register_forward_hook(_only_tensors)
+        outputs = [f"{name}_out" if name in parameters else name for name in outputs]
         try:
             program = torch.export.export(private, args, kwargs)
         except Exception as error:
@@ -220,15 +222,24 @@ def _expose_state(module: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any])
     return list(runs[0])
 
 
+def _only_tensors(_module: Any, _args: Any, result: Any) -> tuple[Any, ...]:
+    # An input that is returned as it is would take the output's name.
+    return tuple(tensor.clone() for _, tensor in _named_outputs(result, ""))
+
+
 def _named_outputs(value: Any, name: str) -> Iterator[tuple[str, Any]]:
     """The tensors in what forward returns, named by their keys and positions."""
     import torch
 
     if isinstance(value, torch.Tensor):
         yield name or "output", value
-    elif isinstance(value, Mapping) or hasattr(value, "_asdict"):
-        for key, item in (value if isinstance(value, Mapping) else value._asdict()).items():
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
             yield from _named_outputs(item, f"{name}_{key}" if name else str(key))
+    elif hasattr(value, "_asdict"):
+        yield from _named_outputs(value._asdict(), name)
+    elif is_dataclass(value):
+        yield from _named_outputs({f.name: getattr(value, f.name) for f in fields(value)}, name)
     elif isinstance(value, list | tuple):
         for index, item in enumerate(value):
             yield from _named_outputs(item, f"{name or 'output'}_{index}")

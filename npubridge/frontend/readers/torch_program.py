@@ -7,6 +7,7 @@ domain of its namespace.
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from npubridge.errors import ConversionError
 from npubridge.frontend.readers.torch_module import Traced
 from npubridge.frontend.registry import converters
 from npubridge.ir.tensor import Array
@@ -27,6 +28,11 @@ def rewritten(traced: Traced) -> tuple[Traced, State]:
     program = traced.program
     targets = [node.target for node in _all_nodes(program.graph_module)]
     schemas = [target._schema for target in targets if hasattr(target, "_schema")]
+    if changing := [t._schema.name for t in targets if _is_custom(t) and t._schema.is_mutable]:
+        raise ConversionError(
+            f"the op {changing[0]} changes its arguments in place, which a converter cannot "
+            "express. Define it to return its results."
+        )
     if any(schema.is_mutable for schema in schemas):
         program = program.run_decompositions({})  # which makes each update an output
     signature = program.graph_signature
@@ -75,8 +81,8 @@ def rewritten(traced: Traced) -> tuple[Traced, State]:
         if spec.kind.name == "USER_OUTPUT" and isinstance(node, torch.fx.Node)
     ]
     # An update may be an output or an input too, and a tensor can have only one name.
-    last = [graph.call_function(torch.clone, (copies[updates[name]],)) for name in state]
-    graph.output((*(copies[node] for node in outputs), *last))
+    returned = [*outputs, *(updates[name] for name in state)]
+    graph.output(tuple(graph.call_function(torch.clone, (copies[node],)) for node in returned))
     module = torch.fx.GraphModule(attributes, graph)
     for node in _all_nodes(module):
         if _is_custom(node.target):

@@ -139,6 +139,15 @@ def test_batches_feed_several_inputs(form):
     assert_close(got["logits"], model(ids[:1], gain[:1])["logits"])
 
 
+def test_outputs_are_named_by_their_keys_and_hold_only_tensors():
+    class Heads(nn.Module):
+        def forward(self, x):
+            return {"x": x + 1, "count": 3, "add": [x * 2, None, x]}
+
+    got = in_float(Heads(), shapes=(1, 2)).run({"x": [[3, 3]]})
+    assert {name: y[0, 0] for name, y in got.items()} == {"x_out": 4, "add_0": 6, "add_2": 3}
+
+
 def test_constants_choose_a_python_branch():
     class Switch(nn.Module):
         def forward(self, rate, wave):
