@@ -13,6 +13,8 @@ from .model import Model, Port, Tensor
 
 # A float tensor has no step of its own. This share of its peak is what float16 resolves.
 _FLOAT_STEP = 2.0**-10
+# Some kernels give infinity where others stop at the largest float, as in an attention mask.
+AS_GOOD_AS_INFINITE = 1e38
 _NUDGED_RUNS = 4
 _NUDGED_SHARE = 0.02
 
@@ -29,8 +31,14 @@ def real_values(tensor: Tensor, values: np.ndarray) -> np.ndarray:
     return (values.astype(np.float64) - tensor.zero_point) * (tensor.scale or 1.0)
 
 
+def _saturated(values: np.ndarray) -> np.ndarray:
+    wide = values.astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        return np.where(np.abs(wide) >= AS_GOOD_AS_INFINITE, np.copysign(np.inf, wide), wide)
+
+
 def _finite(values: np.ndarray) -> np.ndarray:
-    return np.where(np.isfinite(values), values, 0.0)
+    return np.where(np.isfinite(_saturated(values)), values, 0.0)
 
 
 def root_mean_square(values: np.ndarray) -> float:
@@ -55,8 +63,9 @@ def errors_in_steps(
         return np.full(expected.shape, np.inf)
     if is_label(tensor):
         return np.asarray(actual != expected, np.float64)
+    actual, expected = _saturated(actual), _saturated(expected)
     with np.errstate(invalid="ignore"):
-        distance = np.abs(actual.astype(np.float64) - expected)
+        distance = np.abs(actual - expected)
     if tensor.scale:
         return np.asarray(distance)
     same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
