@@ -197,6 +197,11 @@ class Tensor:
     per_channel: bool
 
     @property
+    def contract(self) -> str:
+        """Equal for two tensors whose bytes mean the same."""
+        return f"{self.dtype}{list(self.shape)} scale {self.scale:.6g} zero {self.zero_point}"
+
+    @property
     def nbytes(self) -> int:
         return int(np.prod(self.shape, dtype=np.int64)) * np.dtype(self.dtype).itemsize
 
@@ -337,6 +342,14 @@ class Model:
             for place, port in enumerate(self.inputs)
             if fed_by.get(port.name)
         }
+        for place, source in self.state.items():
+            pair = self.inputs[place], self.outputs[source]
+            if pair[0].tensor.contract != pair[1].tensor.contract:
+                shown = " and ".join(f"{port.name!r} is {port.tensor.contract}" for port in pair)
+                raise SetupError(
+                    f"a state of {self.label} cannot be copied from step to step: {shown}. "
+                    "Convert the model again."
+                )
 
     def dynamic_inputs(self, operator: int) -> list[int]:
         """The float tensors that an op quantizes at run time, to meet its integer weights."""
@@ -437,17 +450,12 @@ def read_model(path: str) -> Model:
 def match_ports(model: Model, compiled: Model) -> tuple[list[int], list[int]]:
     """Where the compiled file has each input and each output of the model."""
 
-    def contract(tensor: Tensor) -> str:
-        return (
-            f"{tensor.dtype}{list(tensor.shape)} scale {tensor.scale:.6g} zero {tensor.zero_point}"
-        )
-
     def order(ours: list[Port], theirs: list[Port]) -> list[int]:
         wanted, names = ([port.tensor.name for port in side] for side in (ours, theirs))
         by_name = len(set(names)) == len(names) and sorted(wanted) == sorted(names)
         places = [names.index(name) for name in wanted] if by_name else list(range(len(theirs)))
-        needed = [contract(port.tensor) for port in ours]
-        found = [contract(theirs[place].tensor) for place in places]
+        needed = [port.tensor.contract for port in ours]
+        found = [theirs[place].tensor.contract for place in places]
         if found != needed:
             raise SetupError(
                 f"{compiled.label} was not compiled from {model.label}: it has {found} in place of "

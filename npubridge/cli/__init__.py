@@ -9,7 +9,7 @@ from importlib import import_module
 
 from npubridge.errors import ConversionError
 
-_COMMANDS = ("convert", "check", "inspect", "ops", "bundle", "validate", "demo")
+_COMMANDS = ("convert", "check", "inspect", "ops", "bundle", "validate", "firmware", "demo")
 _FAILED, _INTERRUPTED, _PIPE_CLOSED = 2, 130, 141
 
 

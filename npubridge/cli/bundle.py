@@ -6,7 +6,14 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from npubridge.cli.arguments import add_plugin, load_plugins, numbers, require_distinct
+from npubridge.cli.arguments import (
+    _by_name,
+    _constant,
+    add_plugin,
+    load_plugins,
+    numbers,
+    require_distinct,
+)
 from npubridge.errors import ConversionError
 from npubridge.files import write_atomically
 
@@ -21,14 +28,18 @@ def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]")
         description="Pack a model, samples, expected outputs and the runner into one file. "
         "Copy it to the device and run it with python3.",
     )
-    parser.add_argument("file", metavar="MODEL.tflite", help="the model, before vendor compilation")
+    add_model_options(parser)
     parser.add_argument("-o", "--output", default="check.pyz", help="default: check.pyz")
-    parser.add_argument(
-        "--compiled", metavar="TFLITE", help="the model's vendor-compiled file, run in its place"
-    )
     add_sample_options(parser, required=True)
     add_source_options(parser)
     parser.set_defaults(run=_run)
+
+
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="MODEL.tflite", help="the model, before vendor compilation")
+    parser.add_argument(
+        "--compiled", metavar="TFLITE", help="the model's vendor-compiled file, run in its place"
+    )
 
 
 def add_sample_options(
@@ -50,12 +61,19 @@ def add_sample_options(
     add("--mean", metavar="R,G,B", type=numbers, help="subtracted from the pixels of images")
     add("--std", metavar="R,G,B", type=numbers, help="divides the pixels of images")
     add("--bgr", action="store_true", help="feed images as blue, green, red")
-    parser.set_defaults(default_count=default_count, source=None)
+    parser.set_defaults(default_count=default_count, source=None, constant=[])
 
 
 def add_source_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--source", metavar="MODEL", help="the source model, to also report the error against it"
+    )
+    parser.add_argument(
+        "--constant",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="an input of the source that the conversion folded away",
     )
     add_plugin(parser)
 
@@ -77,6 +95,9 @@ def suite_from(arguments: argparse.Namespace) -> "Suite":
         bgr=arguments.bgr,
         compiled_path=arguments.compiled,
         source_path=arguments.source,
+        constants={
+            k: _constant(k, v) for k, v in _by_name("--constant", arguments.constant).items()
+        },
     )
     for warning in warnings:
         print(f"npubridge: warning: {warning}", file=sys.stderr)

@@ -34,7 +34,7 @@ def _run(command: argparse.Namespace) -> int:
         if arguments.arrays is not None:
             parser.error("give either NPZ or --samples")
         return runner.validate(arguments, _make_suite)
-    for option in ("count", "mean", "std", "bgr", "source"):
+    for option in ("count", "mean", "std", "bgr", "source", "constant"):
         if getattr(arguments, option) != parser.get_default(option):
             parser.error(f"--{option} needs --samples")
     return runner.validate(arguments, runner.read_suite)

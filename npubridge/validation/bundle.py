@@ -3,14 +3,16 @@
 import io
 import json
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
 from npubridge.errors import ConversionError
 from npubridge.samples.feeds import read_samples
+from npubridge.samples.shapes import glimpses
 from npubridge.validation.ports import source_spec
 from npubridge.validation.runner.errors import SetupError
 from npubridge.validation.runner.interpreter import run_reference
@@ -37,6 +39,7 @@ def make_suite(
     bgr: bool = False,
     compiled_path: str | None = None,
     source_path: str | None = None,
+    constants: Mapping[str, Any] | None = None,
 ) -> tuple[Suite, list[str]]:
     """Run the first `count` samples on the host. Also returns warnings about them.
 
@@ -47,15 +50,21 @@ def make_suite(
         compiled = read_model(compiled_path) if compiled_path else None
         if compiled:
             match_ports(model, compiled)
-        given = [port for place, port in enumerate(model.inputs) if place not in model.state]
+        named = glimpses(
+            samples, [p.name for i, p in enumerate(model.inputs) if i not in model.state]
+        )
+        # A state starts from zero, unless the samples hold its first value.
+        given = [p for i, p in enumerate(model.inputs) if i not in model.state or p.name in named]
+        unused = [name for name in named if name not in [port.name for port in given]]
         if not given:
-            raise ConversionError(f"every input of {model_path} is state, so no sample feeds it.")
+            raise ConversionError(f"every input of {model_path} is state. Give its first value.")
         if mean is None and std is None:
             mean, std = given[0].mean, given[0].std
         if count is None and not model.state:
             count = default_count
         specs = [source_spec(port) for port in given]
-        feeds = list(islice(read_samples(samples, specs, mean=mean, std=std, bgr=bgr), count))
+        stream = read_samples(samples, specs, mean=mean, std=std, bgr=bgr, ignored=unused)
+        feeds = list(islice(stream, count))
         real = {port.name: _stack(port, feeds) for port in given}
         inputs = [
             encode(port, real[port.name]) if port in given else initial_state(port, len(feeds))
@@ -68,7 +77,7 @@ def make_suite(
             expected,
             measure_rounding(model, inputs, expected),
             model.checksums,
-            _run_source(model, source_path, feeds) if source_path else None,
+            _run_source(model, source_path, feeds, constants or {}) if source_path else None,
             compiled,
         )
     except SetupError as error:
@@ -79,6 +88,8 @@ def make_suite(
         for port in given
         if (share := _clipped_share(port, real[port.name])) > _SUSPICIOUS_CLIPPING
     ]
+    if unused:
+        warnings.append(f"The samples for {unused} were left out: the file has no such input.")
     return suite, warnings
 
 
@@ -140,7 +151,9 @@ def _run_reference(model: Model, inputs: list[np.ndarray]) -> list[np.ndarray]:
         ) from error
 
 
-def _run_source(model: Model, path: str, feeds: list[dict[str, np.ndarray]]) -> list[np.ndarray]:
+def _run_source(
+    model: Model, path: str, feeds: list[dict[str, np.ndarray]], constants: Mapping[str, Any]
+) -> list[np.ndarray]:
     from npubridge.validation.floats import float_outputs  # Loads the readers and converters.
 
-    return float_outputs(model, path, feeds)
+    return float_outputs(model, path, feeds, constants)

@@ -1,4 +1,4 @@
-"""A file's inputs as the source model has them."""
+"""A file's inputs and outputs as the source model has them."""
 
 import numpy as np
 
