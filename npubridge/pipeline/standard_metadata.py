@@ -61,8 +61,9 @@ def standard_metadata(
         groups = graph.pop(f"{side}_groups", ())
         if whole := [group for group in groups if names.issuperset(group.get("tensor_names", ()))]:
             graph[f"{side}_groups"] = whole
-        if _shapes(before) != _shapes(tensors):
-            graph.pop("custom", None)  # such as a detector's anchors
+    has_same_outputs = list(outputs) == list(source.stored_outputs)
+    if _shapes(file.inputs) != _shapes(source.stored_inputs) or not has_same_outputs:
+        graph.pop("custom", None)  # such as a detector's anchors
     for entry, port in zip(graph["inputs"], inputs.values(), strict=True):
         _apply_image_options(entry, port, options)
     labelled = _labelled(options, inputs, outputs) if options.labels else []

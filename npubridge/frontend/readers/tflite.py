@@ -14,6 +14,7 @@ from npubridge import limits
 from npubridge.errors import ConversionError
 from npubridge.frontend.graph import Graph, Node, Reference
 from npubridge.frontend.readers import tflite_tensors as tensors
+from npubridge.frontend.readers.tflite_dilation import with_dilations
 from npubridge.frontend.readers.tflite_operators import op_type, operands_and_attributes
 from npubridge.ir.tensor import QUANTIZED, Array, Tensor
 from npubridge.tflite.model import FileModel, Operator, Signature
@@ -146,7 +147,7 @@ class _SubgraphReader:
         for tensor in dict.fromkeys(model.inputs.values()):
             self._input(tensor)
         is_main = len(self.path) == 1
-        for op in model.operators:
+        for op in with_dilations(model):
             if not (is_main and self._access_variable(op)):
                 self._operator(op)
         graph.output(*map(self._read, model.outputs.values()))
@@ -162,7 +163,7 @@ class _SubgraphReader:
 
     def _name(self, tensor: Tensor) -> str:
         if tensor not in self.names:
-            self.names[tensor] = self._unique(tensor.attrs["name"] or "tensor")
+            self.names[tensor] = self._unique(tensor.label or "tensor")
         return self.names[tensor]
 
     def _unique(self, name: str) -> str:

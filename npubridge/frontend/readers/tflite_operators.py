@@ -126,7 +126,7 @@ def _with_kernel_bias_scale(operands: list[Tensor], x: int, weight: int, bias: i
         return operands
     real = tensors.stored_values(given) * (quant.scale * tensors.scales(operands[weight]))
     data = real.astype(np.float32)
-    attrs = {**given.attrs, "sparsity": None}
+    attrs = {"name": given.label}
     return [*operands[:bias], Tensor("constant", data.shape, attrs=attrs, data=data)]
 
 

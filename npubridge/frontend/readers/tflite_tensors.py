@@ -77,7 +77,7 @@ def stored_values(tensor: Tensor) -> Array:
         data = (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
     elif tensor.dtype != "int4":
         data = data.view(tensor.dtype)
-    sparsity = tensor.attrs["sparsity"]
+    sparsity = tensor.attrs.get("sparsity")
     return data.reshape(tensor.shape) if sparsity is None else _dense(data, tensor, sparsity)
 
 
