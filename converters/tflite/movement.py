@@ -83,7 +83,7 @@ def pad(b: Builder, x: Tensor, pads: Tensor, value: Tensor | float = 0) -> Tenso
 def mirror_pad(b: Builder, x: Tensor, pads: Tensor, *, mode: int = _REFLECT) -> Tensor:
     one_of("mode", mode, (_REFLECT, _SYMMETRIC))
     pairs = _pairs(pads)
-    fits = len(pairs) == x.rank and all(max(p) < n + mode for p, n in zip(pairs, x.shape))  # noqa: B905
+    fits = all(max(pair) < extent + mode for pair, extent in zip(pairs, x.shape, strict=True))
     require(fits, f"{list(x.shape)} cannot be mirrored by {pairs}")
     if mode == _REFLECT:
         return b.pad(x, pairs, mode="reflect")

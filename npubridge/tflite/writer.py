@@ -55,7 +55,7 @@ class _Tables:
 
     def buffer(self, data: Array) -> int:
         """Equal weights, as the steps of an unrolled loop have, share one buffer."""
-        key = data.shape, data.dtype.str, hashlib.sha256(np.ascontiguousarray(data)).digest()
+        key = data.shape, data.dtype.str, hashlib.sha256(data.ravel().data).digest()
         if key not in self.indices:
             self.indices[key] = len(self.buffers)
             self.buffers.append(_AlignedBuffer(data))

@@ -28,7 +28,7 @@ _IGNORING_SCALES = """
     MAXIMUM MAX_POOL_2D MINIMUM MIRROR_PAD PACK PAD PADV2 RESHAPE RESIZE_BILINEAR
     RESIZE_NEAREST_NEIGHBOR REVERSE_V2 SELECT SELECT_V2 SLICE SPACE_TO_BATCH_ND SPACE_TO_DEPTH SPLIT
     SPLIT_V SQUEEZE STRIDED_SLICE TILE TRANSPOSE UNPACK
-""".split()  # noqa: SIM905
+"""
 # What may lie between a port and the TRANSPOSE that shows it to be channels-first.
 _AT_PORTS = ("QUANTIZE", "DEQUANTIZE", "CAST", "ADD", "SUB", "MUL", "DIV", "PAD", "LOGISTIC")
 
@@ -208,7 +208,7 @@ class _SubgraphReader:
 
     def _operator(self, op: Operator) -> None:
         (operands, found), results = operands_and_attributes(op), list(op.outputs)
-        if op.name in _IGNORING_SCALES:
+        if op.name in _IGNORING_SCALES.split():
             operands = [self._reinterpreted(tensor, op.output) for tensor in operands]
         for index, tensor in enumerate(operands):
             if tensor.attrs.get("is_variable"):

@@ -187,7 +187,7 @@ CASES = [
     on("CUMSUM", I(1), options="Cumsum", exclusive=True, reverse=True),
     lambda f: [f.op("REAL", x := spectrum(f, 4, 8)), f.op("IMAG", x)],
     moved_spectrum,
-]  # fmt: skip
+]
 # These have tests of their own.
 ELSEWHERE = """QUANTIZE DEQUANTIZE DENSIFY IF WHILE LSTM UNIDIRECTIONAL_SEQUENCE_LSTM SVDF RNN
     BIDIRECTIONAL_SEQUENCE_LSTM UNIDIRECTIONAL_SEQUENCE_RNN"""

@@ -1,6 +1,7 @@
 """A .tflite file as a source: its names, its custom ops, and damage to it."""
 
 import random
+import re
 
 import numpy as np
 import pytest
@@ -227,3 +228,18 @@ def test_mutants_convert_or_are_refused(model, mutate, tmp_path, monkeypatch):
         except ConversionError:
             refused += 1
     assert 0 < refused < 40
+
+
+def test_the_examples_of_the_manual(tmp_path, monkeypatch, request):
+    page = (request.config.rootpath / "docs/tflite.md").read_text()
+    quantizing, custom, _ = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(registry._CONVERTERS, "Convolution2DTransposeBias", [])
+    f = File()
+    operands = f.input(1, 3, 4, 5), f.normal(6, 2, 2, 5), f.normal(6)
+    f.finish(f.op("Convolution2DTransposeBias", *operands, custom=np.int32([1, 2, 2]).tobytes()))
+    f.save(tmp_path).rename("float.tflite")
+    np.save("samples.npy", f.normal(16, 3, 4, 5))
+    exec(custom + quantizing, {"__name__": "example"})
+    (output,) = load((tmp_path / "model.tflite").read_bytes()).get_output_details()
+    assert tuple(output["shape"]) == (1, 6, 8, 6)
