@@ -115,7 +115,7 @@ def ir_ops() -> str:
 
 
 TABLES: dict[str, Callable[[], str]] = {
-    **{f"{name} ops": partial(source_ops, name) for name in ("onnx", "paddle")},
+    **{f"{name} ops": partial(source_ops, name) for name in ("onnx", "paddle", "tflite")},
     **{f"{target.name} constraints": partial(constraints, target) for target in BUILT_IN},
     "targets": overview,
     "support": support,

@@ -83,10 +83,16 @@ CASES = [
         on(name, "x", options=name.title(), fusedActivationFunction=RELU_N1_TO_1)
         for name in ("ADD", "SUB", "MUL", "DIV")
     ),
-    *(integers(name, [-3], options="Div" * (name == "DIV")) for name in ("DIV", "FLOOR_DIV", "FLOOR_MOD")),
+    *(
+        integers(name, [-3], options="Div" * (name == "DIV"))
+        for name in ("DIV", "FLOOR_DIV", "FLOOR_MOD")
+    ),
     integers("ADD", [3], options="Add", fusedActivationFunction=RELU),
     *(lambda f, n=n: f.op(n, f.input(9, dtype="int32"), [1], out="bool") for n in COMPARISONS),
-    *(lambda f, n=n: f.op(n, truth(f, 9), truth(f, 9), out="bool") for n in ("LOGICAL_AND", "LOGICAL_OR")),
+    *(
+        lambda f, n=n: f.op(n, truth(f, 9), truth(f, 9), out="bool")
+        for n in ("LOGICAL_AND", "LOGICAL_OR")
+    ),
     lambda f: f.op("LOGICAL_NOT", truth(f, 9), out="bool"),
     lambda f: f.op("SELECT", truth(f, 3), f.input(3, 3), f.input(3, 3)),
     lambda f: f.op("SELECT_V2", truth(f, 3), f.input(3, 3), F(2)),
@@ -118,7 +124,9 @@ CASES = [
     transpose_conv(SAME, 13, 16),
     transpose_conv(VALID, 15, 19),
     transpose_conv(VALID, 16, 21),
-    lambda f: f.op("FULLY_CONNECTED", f.input(*IMAGE), f.normal(3, 24), None, options="FullyConnected"),
+    lambda f: f.op(
+        "FULLY_CONNECTED", f.input(*IMAGE), f.normal(3, 24), None, options="FullyConnected"
+    ),
     lambda f: f.op(
         *("FULLY_CONNECTED", f.input(*IMAGE), f.input(3, 4), f.normal(3)),
         **{"options": "FullyConnected", "keepNumDims": True},
@@ -147,7 +155,10 @@ CASES = [
     on("SPLIT_V", [1, -1, 2], I(1), options="SplitV", numSplits=3, out=3),
     on("PAD", [[0, 0], [1, 2], [3, 0], [0, 1]]),
     on("PADV2", [[0, 0], [1, 2], [3, 0], [0, 1]], F(2.5)),
-    *(on("MIRROR_PAD", [[0, 0], [1, 2], [3, 0], [0, 1]], options="MirrorPad", mode=m) for m in (0, 1)),
+    *(
+        on("MIRROR_PAD", [[0, 0], [1, 2], [3, 0], [0, 1]], options="MirrorPad", mode=m)
+        for m in (0, 1)
+    ),
     on("TILE", [1, 2, 1, 3]),
     on("BROADCAST_TO", [2, 3, 5], shape=(3, 1)),
     on("REVERSE_V2", [1]),
@@ -155,7 +166,9 @@ CASES = [
     on("SPACE_TO_DEPTH", shape=(1, 4, 6, 3), options="SpaceToDepth", blockSize=2),
     on("SPACE_TO_BATCH_ND", [2, 3], [[1, 0], [1, 2]]),
     on("BATCH_TO_SPACE_ND", [2, 3], [[1, 0], [1, 2]], shape=(12, 3, 4, 5)),
-    lambda f: f.op("FILL", f.op("SHAPE", f.input(2, 3), options="Shape", outType=2, out="int32"), f.input()),
+    lambda f: f.op(
+        "FILL", f.op("SHAPE", f.input(2, 3), options="Shape", outType=2, out="int32"), f.input()
+    ),
     lambda f: f.op("ADD", x := f.input(3), f.op("ZEROS_LIKE", x), options="Add"),
     lambda f: f.op("GATHER", x := f.input(3, 4), f.op("RANK", x, out="int32"), options="Gather"),
     lambda f: f.op("BROADCAST_TO", f.input(3), f.op("BROADCAST_ARGS", [2, 1], [3], out="int32")),
@@ -168,7 +181,9 @@ CASES = [
     *(on("GATHER", "i", options="Gather", axis=axis, batchDims=1) for axis in (1, 2)),
     on("GATHER_ND", "i", shape=(3, 4, 5, 2)),
     lambda f: f.op("EMBEDDING_LOOKUP", f.input(5, dtype="int32"), f.normal(3, 4)),
-    lambda f: f.op("ONE_HOT", f.input(2, 5, dtype="int32"), I(3), F(2), F(-1), options="OneHot", axis=1),
+    lambda f: f.op(
+        "ONE_HOT", f.input(2, 5, dtype="int32"), I(3), F(2), F(-1), options="OneHot", axis=1
+    ),
     lambda f: f.op("SCATTER_ND", f.input(7, 2, dtype="int32"), f.input(7, 5), [3, 4, 5]),
     lambda f: f.op("DYNAMIC_UPDATE_SLICE", f.input(4, 5, 2), f.input(2, 3, 2), [1, 9, 0]),
     lambda f: f.op("DYNAMIC_UPDATE_SLICE", f.input(4, 5), f.input(3, 2), f.input(2, dtype="int32")),
