@@ -12,6 +12,8 @@ Runtime = tuple[int, int]
 OLDEST: Runtime = (1, 14)
 # Older runtimes load a FULLY_CONNECTED with a scale for each channel, and compute nonsense.
 _PER_CHANNEL_DENSE: Runtime = (2, 10)
+# The LSTM has one version for float and for int8. This is the release that Coral runs it on.
+_INTEGER_LSTM: Runtime = (2, 5)
 _NEWEST: Runtime = (2, 22)  # stands for whatever is not listed
 # The runtimes of versions 1, 2 and so on, and the operators that have this history.
 _HISTORIES = {
@@ -117,4 +119,6 @@ def oldest_runtime(operators: Iterable[Operator]) -> Runtime:
         needed.append(needed_runtime(op.name, op.version))
         if op.name == "FULLY_CONNECTED" and any(t.channel_scales is not None for t in op.inputs):
             needed.append(_PER_CHANNEL_DENSE)
+        if op.name == "UNIDIRECTIONAL_SEQUENCE_LSTM" and op.output.quant:
+            needed.append(_INTEGER_LSTM)
     return max(needed)

@@ -134,6 +134,13 @@ def test_new_opcode_and_its_runtime_are_recorded():
     assert bytes(root.buffers[entry.buffer].data) == b"2.9.0".ljust(16, b"\0")
 
 
+def test_a_dense_layer_with_a_scale_for_each_channel_asks_for_a_runtime_that_reads_them():
+    net = Net()
+    root = flatbuffer(quantized(net.model(net.MatMul(net.input(2, 8), net.normal(8, 3)))))
+    (entry,) = (each for each in root.metadata if each.name == b"min_runtime_version")
+    assert bytes(root.buffers[entry.buffer].data).startswith(b"2.10.0")
+
+
 def converted_samples():
     models = [random_graph(seed) for seed in range(3)]
     return b"".join(convert_subgraph(m, calibration=random_feeds(m, 20)).tflite for m in models)

@@ -96,6 +96,8 @@ def read_tflite(path: Path) -> TFLiteGraph:
     if graph.state:
         others = [name for name, value in graph.first_state.items() if value.any()]
         start = f"the source's values, which for {others} are not zero" if others else "zero"
+        if graph.stored_types.keys() & graph.state.keys():
+            start += " (in an integer tensor, the zero point)"
         graph.notes.append(
             f"The source keeps state in variables. They are now the inputs {list(graph.state)}: "
             f"start them at {start}, and feed them from the outputs {list(graph.state.values())}."
