@@ -17,7 +17,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
     parser = argparse.ArgumentParser(
         prog="npubridge",
-        description="Convert ONNX and Paddle models into quantized NHWC .tflite files for NPUs.",
+        description="Convert ONNX, PyTorch, Paddle and TFLite models into quantized NHWC .tflite "
+        "files for NPUs.",
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name in _COMMANDS:

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from npubridge.cli.arguments import (
-    _by_name,
-    _constant,
+    add_constants,
     add_plugin,
+    constants_of,
     load_plugins,
     numbers,
     require_distinct,
@@ -68,13 +68,7 @@ def add_source_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--source", metavar="MODEL", help="the source model, to also report the error against it"
     )
-    parser.add_argument(
-        "--constant",
-        action="append",
-        default=[],
-        metavar="NAME=VALUE",
-        help="an input of the source that the conversion folded away",
-    )
+    add_constants(parser)
     add_plugin(parser)
 
 
@@ -95,9 +89,7 @@ def suite_from(arguments: argparse.Namespace) -> "Suite":
         bgr=arguments.bgr,
         compiled_path=arguments.compiled,
         source_path=arguments.source,
-        constants={
-            k: _constant(k, v) for k, v in _by_name("--constant", arguments.constant).items()
-        },
+        constants=constants_of(arguments),
     )
     for warning in warnings:
         print(f"npubridge: warning: {warning}", file=sys.stderr)
@@ -109,7 +101,8 @@ def _run(arguments: argparse.Namespace) -> int:
 
     output = Path(arguments.output)
     given = (arguments.file, arguments.samples, arguments.compiled, arguments.source)
-    require_distinct([*given, *arguments.plugin], [output])
+    constants = [entry.rpartition("=")[2] for entry in arguments.constant]
+    require_distinct([*given, *arguments.plugin, *constants], [output])
     suite = suite_from(arguments)
     content = pack(suite)
     write_atomically(output, content)

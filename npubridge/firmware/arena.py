@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from npubridge.firmware.resolver import OP_NAMES
 from npubridge.validation.runner.model import Model
 
+OP_NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 _ALIGNMENT = 16
 _UNPLANNED = -1
 _INTERPRETER_BYTES = 640

@@ -1,11 +1,10 @@
 """The methods of TFLite Micro's MicroMutableOpResolver that a file needs."""
 
-from ai_edge_litert import schema_py_generated as schema
-
 from npubridge.errors import ConversionError
-from npubridge.validation.runner.model import CUSTOM, Model
+from npubridge.targets.micro import TFLITE_MICRO
+from npubridge.tflite.reader import read
+from npubridge.validation.runner.model import Model
 
-OP_NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 # Control flow and resource variables are left out: the interpreter is written for one graph.
 _METHODS = """
     Abs Add AddN ArgMax ArgMin AveragePool2D BatchMatMul BatchToSpaceNd BroadcastArgs BroadcastTo
@@ -31,14 +30,17 @@ def resolver_methods(model: Model) -> list[str]:
     """Such as AddConv2D, in alphabetical order."""
     methods: set[str] = set()
     missing: dict[str, list[str]] = {}
-    for index, op in enumerate(model.operators):
-        if op.code == CUSTOM:
-            name, method = op.custom_name, _CUSTOM.get(op.custom_name)
-        else:
-            name = OP_NAMES.get(op.code, f"op {op.code}")
-            method = _BUILTIN.get(name.replace("_", ""))
+    operators = read(model.content, model.label).model.operators
+    for index, (op, operator) in enumerate(zip(model.operators, operators, strict=True)):
+        name = operator.name
+        method = _CUSTOM.get(op.custom_name) or _BUILTIN.get(name.replace("_", ""))
         if model.dynamic_inputs(index):
             name, method = f"{name} with float inputs and integer weights", None
+        elif method and not TFLITE_MICRO.has_kernel(operator):
+            name, method = (
+                f"{name} from {operator.inputs[0].dtype} to {operator.output.dtype}",
+                None,
+            )
         if method:
             methods.add(f"Add{method}")
         else:

@@ -27,8 +27,15 @@ def test_the_walkthrough_ends_in_validated_files(cli, folder):
     page = PAGE.read_text()
     shared = re.search(r'(?m)^IO="(.*)"$', page)[1]
     lines = [line for line in re.findall(r"(?m)^npubridge (.*)$", page) if "coral" not in line]
-    assert {line.split()[0] for line in lines} == {"check", "convert", "bundle", "validate"}
+    assert {line.split()[0] for line in lines} == {
+        "check",
+        "convert",
+        "bundle",
+        "validate",
+        "firmware",
+    }
     for line in lines:
         finished = cli(line.replace("$IO", shared))
         assert finished.status == 0, f"{line}\n{finished.out}{finished.err}"
-    assert finished.out.startswith("PASSED")
+    assert "AddEthosU" in (folder / "firmware/model_resolver.cc").read_text()
+    assert cli("validate u65.pyz --delegate none").out.startswith("PASSED")

@@ -18,8 +18,7 @@ from ai_edge_litert import schema_py_generated as schema
 from onnx import helper
 
 from npubridge import convert_subgraph
-from npubridge.firmware.arena import estimate_arena
-from npubridge.firmware.resolver import OP_NAMES
+from npubridge.firmware.arena import OP_NAMES, estimate_arena
 from npubridge.validation.runner.model import read_model
 from tests.support import Net, random_feeds
 from tests.validation.models import frames, integrator
@@ -258,7 +257,7 @@ def test_velas_file_is_embedded_with_velas_memory_plan(small, firmware, tmp_path
     assert scratch < int(macro(folder, "MODEL_ARENA_SIZE")) < 1.2 * scratch + 2048
 
 
-def test_what_tflite_micro_cannot_run_is_refused(make_case, make_onnx, micro, cli, tmp_path):
+def test_what_tflite_micro_cannot_run_is_refused(make_case, make_onnx, cli, tmp_path):
     power = make_onnx(
         [helper.make_node("Pow", ["image", "image"], ["y"], "power")],
         {"image": (1, 3, 8, 10)},
@@ -272,12 +271,22 @@ def test_what_tflite_micro_cannot_run_is_refused(make_case, make_onnx, micro, cl
         ),
         (
             make_case(1, target="apu", precision="uint8", io_dtype="uint8"),
-            "TFLite Micro cannot run",
+            "CONV_2D from uint8 to uint8",
         ),
     ):
         finished = cli("firmware", case.model, "--samples", case.samples, "-o", tmp_path / "out")
         assert (finished.status, (tmp_path / "out").exists()) == (CANNOT_RUN, False)
         assert message in finished.err
+
+
+def test_a_file_that_fails_in_tflite_micro_is_refused(small, edit_model, micro, cli, tmp_path):
+    def drop_scales(model):
+        graph = model.subgraphs[0]
+        graph.tensors[graph.operators[0].inputs[1]].quantization = None
+
+    arguments = ("--samples", small.samples, "--compiled", edit_model(small.model, drop_scales))
+    finished = cli("firmware", small.model, *arguments, "-o", tmp_path / "out")
+    assert (finished.status, "TFLite Micro cannot run" in finished.err) == (CANNOT_RUN, True)
 
 
 def test_bad_arguments_lose_nothing(small, cli):
@@ -302,3 +311,12 @@ def test_the_whole_program_builds_and_gives_its_verdict(stream, firmware):
     subprocess.run([*command, *inputs], cwd=folder, check=True)
     finished = subprocess.run([folder / "a.out"], capture_output=True, text=True)
     assert (finished.returncode, "self-test PASSED: 24" in finished.stderr) == (PASSED, True)
+
+
+def test_the_manuals_example_compiles(small, firmware):
+    folder, page = firmware(small), Path(__file__).parents[2] / "docs/firmware.md"
+    (folder / "example.c").write_text(re.search(r"```c\n(.*?)```", page.read_text(), re.DOTALL)[1])
+    subprocess.run(["cc", *STRICT, "-c", "example.c"], cwd=folder, check=True)
+    assert [
+        path.name for path in folder.glob("model*") if f"`{path.name}`" not in page.read_text()
+    ] == []
