@@ -32,6 +32,13 @@ def resize_in_tiles(limit: int) -> Rule:
     return tiled
 
 
+@rule("resize")
+def resize_by_image(b: Builder, op: Tensor) -> Tensor | None:
+    """A resize of a batch works on one image at a time."""
+    tiles = _tiles(b, op, 0, op.size // op.shape[0])
+    return b.concat([b.like(op, tile) for tile in tiles], 0) if tiles else None
+
+
 def transpose_in_tiles(limit: int) -> Rule:
     @rule("view", "transpose", name="transpose_in_tiles")
     def tiled(b: Builder, op: Tensor) -> Tensor | None:

@@ -23,7 +23,7 @@ def main() -> None:
         parsed.model, parsed.output.parent / "compiled", chip, keep_going=False
     )
     (model,) = result.models
-    parsed.output.write_bytes(model.path.read_bytes())
+    model.save(parsed.output, export_only=True)
 
 
 if __name__ == "__main__":

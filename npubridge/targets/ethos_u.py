@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 from npubridge.lowering.alternatives import ALTERNATIVES
+from npubridge.lowering.tiling import resize_by_image
 from npubridge.targets import facts
 from npubridge.targets.facts import is_valid_padding, kernel, reduced_axes, strides
 from npubridge.targets.micro import TFLITE_MICRO
@@ -26,6 +27,8 @@ def _resize_fits(op: Operator) -> bool:
         return True
     less = int(op.options["alignCorners"])
     half_pixel = op.name == "RESIZE_BILINEAR" and op.options["halfPixelCenters"]
+    if old[0] == new[0] == 1 and not half_pixel:
+        old, new = old[1:], new[1:]
     return any(
         all((n - less) == factor * (o - less) for o, n in zip(old, new, strict=True))
         for factor in ((2,) if half_pixel else (2, 4, 8))
@@ -57,10 +60,10 @@ def _sums_fit(op: Operator) -> bool:
 
 def _resizes_by_powers_of_two(op: Operator) -> bool:
     less = int(op.options["alignCorners"])
-    pairs = zip(op.inputs[0].shape[1:3], op.output.shape[1:3], strict=True)
-    return all(
-        old == 1 or any(new - less == (old - less) * 2**power for power in range(11))
-        for old, new in pairs
+    old, new = op.inputs[0].shape[1:3], op.output.shape[1:3]
+    return old == (1, 1) or all(
+        any(n - less == (o - less) * 2**power for power in range(11))
+        for o, n in zip(old, new, strict=True)
     )
 
 
@@ -183,6 +186,12 @@ _U55_ONLY = (
         "both axes must grow by 2, 4 or 8; by 2 for bilinear with half-pixel centres",
         _resize_fits,
     ),
+    # Vela accepts a larger batch, and then aborts.
+    Constraint(
+        facts.RESIZES,
+        "the batch must be 1",
+        lambda op: op.output.shape[0] == 1 or op.inputs[0].shape[1:3] == (1, 1),
+    ),
     Constraint(
         "BATCH_MATMUL", "it is supported only in int8", lambda op: op.output.dtype == "int8"
     ),
@@ -206,7 +215,7 @@ ETHOS_U = Target(
     precisions=("int8", "uint8", "int16"),
     ops=any_version(_U55_OPS),
     constraints=(_types(_U55_PLAIN), *_COMMON, *_U55_ONLY),
-    rewrites=ALTERNATIVES,
+    rewrites=(resize_by_image, *ALTERNATIVES),
     compiler="vela",
     _cpu=TFLITE_MICRO,
     _accelerator="ethos-u55-256",
@@ -226,7 +235,14 @@ ETHOS_U85 = replace(
             lambda op: op.options["axis"] == op.options.get("batchDims", 0),
         ),
         Constraint(
-            facts.RESIZES, "each axis must grow by a power of two", _resizes_by_powers_of_two
+            "RESIZE_BILINEAR", "each axis must grow by a power of two", _resizes_by_powers_of_two
+        ),
+        Constraint(
+            "RESIZE_NEAREST_NEIGHBOR",
+            "an axis may grow by 1,024 at most",
+            lambda op: all(
+                new <= 1024 * old for old, new in zip(op.inputs[0].shape, op.output.shape, strict=True)
+            ),
         ),
     ),
 )

@@ -3,6 +3,8 @@
 The types are those that its interpreter ran, one op at a time, in the build of October 2026.
 """
 
+from dataclasses import replace
+
 from npubridge.targets import facts
 from npubridge.targets.target import CpuRuntime
 from npubridge.tflite.model import Operator
@@ -57,4 +59,12 @@ def _has_kernel(op: Operator) -> bool:
     return op.name != "CONCATENATION" or len(op.inputs) <= _MAX_JOINED
 
 
-TFLITE_MICRO = CpuRuntime("TFLite Micro", _has_kernel)
+def _has_kernel_in_int32(op: Operator) -> bool:
+    inputs, outputs = (
+        [replace(t, dtype="int32") if t.dtype == "int64" else t for t in side]
+        for side in (op.inputs, op.outputs)
+    )
+    return _has_kernel(replace(op, inputs=inputs, outputs=outputs))
+
+
+TFLITE_MICRO = CpuRuntime("TFLite Micro", _has_kernel, _has_kernel_in_int32)

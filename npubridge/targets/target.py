@@ -42,6 +42,8 @@ class Refusal:
 class CpuRuntime:
     name: str
     has_kernel: Callable[[Operator], bool]
+    # For an op of a conversion under way, whose types the finished file may yet change.
+    will_have_kernel: Callable[[Operator], bool] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,7 +124,8 @@ class Target:
         """Whether a file with the operator compiles, and runs on the accelerator or the CPU."""
         if self._is_too_new(operator):
             return False
-        return not self._cpu or self._cpu.has_kernel(operator) or not self._refusal(operator)
+        has_kernel = self._cpu and (self._cpu.will_have_kernel or self._cpu.has_kernel)
+        return not has_kernel or has_kernel(operator) or not self._refusal(operator)
 
     def _refusal(self, operator: Operator) -> Refusal | None:
         """Why the operator cannot, or may not, run on the accelerator; None if it can."""

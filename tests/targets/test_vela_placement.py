@@ -71,6 +71,11 @@ def rewritten(n):
 
 def fatal_unless_rewritten(n):
     yield n.conv(image(n, 16), 4, 8, 7, s=4, p=3)
+    for mode in ("linear", "nearest"):
+        yield n.Resize(n.input(3, 4, 5, 5), "", "", [3, 4, 10, 10], mode=mode)
+    x = n.input(16, 2)
+    yield n.Reshape(x, [2] * 5)
+    yield n.ReduceMin(x, [0])
 
 
 def refused(n):
@@ -105,6 +110,15 @@ def test_accepted_and_rewritten_ops_stay_on_the_npu(precision):
 def test_refused_ops_leave_it(precision):
     kinds = {"SIN", "FLOOR", "CUMSUM", "MAX_POOL_2D", "TRANSPOSE"}
     assert leaving([refused], ETHOS_U, precision) >= kinds
+
+
+@pytest.mark.parametrize("precision", ["int8", "int16"])
+def test_the_u85_needs_fewer_rewrites(precision):
+    u85 = get_target("ethos-u85")
+    assert leaving([accepted, rewritten, fatal_unless_rewritten], u85, precision) == set()
+    assert not leaving([rewritten], replace(u85, rewrites=()), precision) & {
+        "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"
+    }  # fmt: skip
 
 
 def test_vela_refuses_what_the_rewrites_replace():

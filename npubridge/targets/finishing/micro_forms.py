@@ -7,22 +7,26 @@ from functools import reduce
 import numpy as np
 
 from npubridge.ir.builder import Builder
-from npubridge.ir.tensor import Tensor
+from npubridge.ir.tensor import MAX_RANK, Quant, Tensor, constant
 from npubridge.targets import facts
 from npubridge.targets.finishing.editing import operators_for, requantized
-from npubridge.targets.target import Target
+from npubridge.targets.micro import TFLITE_MICRO
 from npubridge.tflite.model import FileModel, Operator
 
 _MAX_FACTORS = 64
 _EXACT_IN_FLOAT = ("bool", "int8", "int16")
 
 
-def decomposed(file: FileModel, target: Target) -> FileModel:
+def decomposed(file: FileModel) -> FileModel:
+    # For the U55 and U65, Vela crashes on a REDUCE_MIN whose input is also reshaped to rank 5.
+    has_high_rank = any(op.output.rank > MAX_RANK for op in file.operators)
+    forms = _FORMS | ({"REDUCE_MIN": _minimum_as_maximum} if has_high_rank else {})
     operators = []
     for op in file.operators:
         # Vela cannot parse these two unless they are quantized, even to leave them on the CPU.
         is_unreadable = op.name in ("ARG_MAX", "HARD_SWISH") and not op.inputs[0].quant
-        form = _FORMS.get(op.name) if is_unreadable or not target._can_run(op) else None
+        is_fatal = is_unreadable or (has_high_rank and op.name == "REDUCE_MIN")
+        form = forms.get(op.name) if is_fatal or not TFLITE_MICRO.has_kernel(op) else None
         result = form and form(Builder(), op)
         operators += operators_for(result, op) if result else [op]
     return replace(file, operators=operators)
@@ -41,6 +45,19 @@ def _arg_max(b: Builder, op: Operator) -> Tensor | None:
         return None
     negated = b.mul(x, -1) if x.dtype in ("float32", "int32") else b.mul(b.cast(x, "float32"), -1)
     return b.op("arg_min", negated, axis=axis, keep=False, to=op.output.dtype)
+
+
+def _minimum_as_maximum(b: Builder, op: Operator) -> Tensor | None:
+    x = op.inputs[0]
+    if not (quant := x.quant):
+        return None if TFLITE_MICRO.has_kernel(op) else _in_float(b, op)
+    zero = {"int8": -1 - quant.zero, "uint8": 255 - quant.zero}.get(x.dtype, 0)
+    mirrored, unit = replace(quant, zero=zero), Quant(x.dtype, 1.0, 1 if x.dtype == "uint8" else 0)
+    minus_one = constant(unit.encode(np.full((1,) * x.rank, -1.0)), unit)
+    negated = Tensor("mul", x.shape, x.dtype, (x, minus_one), quant=mirrored)
+    axes = {"axes": facts.ints(op, 1)}
+    largest = Tensor("max", op.output.shape, x.dtype, (negated,), axes, quant=mirrored)
+    return Tensor("mul", op.output.shape, x.dtype, (largest, minus_one), quant=quant)
 
 
 def _hard_swish(b: Builder, op: Operator) -> Tensor | None:
