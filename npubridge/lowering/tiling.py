@@ -57,7 +57,7 @@ def transpose_in_tiles(limit: int) -> Rule:
 
 
 def _is_input(x: Tensor) -> bool:
-    return _is_input(x.inputs[0]) if x.op in ("pin", "reshape") else x.op == "input"
+    return _is_input(x.inputs[0]) if x.op in ("pin", "reshape", "view") else x.op == "input"
 
 
 @rule("slice")

@@ -241,7 +241,8 @@ ETHOS_U85 = replace(
             "RESIZE_NEAREST_NEIGHBOR",
             "an axis may grow by 1,024 at most",
             lambda op: all(
-                new <= 1024 * old for old, new in zip(op.inputs[0].shape, op.output.shape, strict=True)
+                new <= 1024 * old
+                for old, new in zip(op.inputs[0].shape, op.output.shape, strict=True)
             ),
         ),
     ),

@@ -57,7 +57,11 @@ def test_token_ids_pass_as_int32(target, precision):
     assert (port.dtype, port.source_dtype) == ("int32", "int64")
     assert any("int32 in the file" in note for note in result.report.notes)
     assert snr(wanted, got) > 25
-    assert_runs_on_the_device(result, inputs, 0.1)
+    if target == "ethos-u85":  # It gathers on the NPU, in types that the CPU need not have.
+        assert {op.op for op in result.report.cpu_ops} <= {"CAST"}
+        assert_vela_agrees(result)
+    else:
+        assert_runs_on_the_device(result, inputs, 0.1)
 
 
 @pytest.mark.parametrize("target", GENERATIONS)

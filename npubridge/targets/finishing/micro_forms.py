@@ -1,4 +1,4 @@
-"""Exact forms for the CPU ops that TFLite Micro lacks, or that Vela cannot read."""
+"""Exact forms for the CPU ops that TFLite Micro lacks, and for ops that crash Vela."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,21 +15,38 @@ from npubridge.tflite.model import FileModel, Operator
 
 _MAX_FACTORS = 64
 _EXACT_IN_FLOAT = ("bool", "int8", "int16")
+Form = Callable[[Builder, Operator], Tensor | None]
 
 
 def decomposed(file: FileModel) -> FileModel:
-    # For the U55 and U65, Vela crashes on a REDUCE_MIN whose input is also reshaped to rank 5.
     has_high_rank = any(op.output.rank > MAX_RANK for op in file.operators)
-    forms = _FORMS | ({"REDUCE_MIN": _minimum_as_maximum} if has_high_rank else {})
+    resized = {op.output for op in file.operators if op.name == "RESIZE_BILINEAR"}
+
+    def form_of(op: Operator) -> Form | None:
+        # Vela cannot parse these two unless they are quantized, even to leave them on the CPU.
+        if op.name in ("ARG_MAX", "HARD_SWISH"):
+            return _FORMS[op.name]
+        # For the U55 and U65, it crashes if the input of a REDUCE_MIN is also reshaped to rank 5,
+        if op.name == "REDUCE_MIN" and op.output.quant and has_high_rank:
+            return _minimum_as_maximum
+        # and if a bilinear resize writes straight into a part of a batch.
+        if op.name == "CONCATENATION" and op.options["axis"] == 0 and resized & {*op.inputs}:
+            return _stacked_as_rows
+        return None if TFLITE_MICRO.has_kernel(op) else _FORMS.get(op.name)
+
     operators = []
     for op in file.operators:
-        # Vela cannot parse these two unless they are quantized, even to leave them on the CPU.
-        is_unreadable = op.name in ("ARG_MAX", "HARD_SWISH") and not op.inputs[0].quant
-        is_fatal = is_unreadable or (has_high_rank and op.name == "REDUCE_MIN")
-        form = forms.get(op.name) if is_fatal or not TFLITE_MICRO.has_kernel(op) else None
-        result = form and form(Builder(), op)
+        result = (form := form_of(op)) and form(Builder(), op)
         operators += operators_for(result, op) if result else [op]
     return replace(file, operators=operators)
+
+
+def _stacked_as_rows(b: Builder, op: Operator) -> Tensor:
+    def reshaped(x: Tensor, shape: tuple[int, ...]) -> Tensor:
+        return x if x.shape == shape else replace(b.op("reshape", x, shape=shape), quant=x.quant)
+
+    rows = [reshaped(x, (1, x.shape[0] * x.shape[1], *x.shape[2:])) for x in op.inputs]
+    return reshaped(replace(b.op("concat", *rows, axis=1), quant=op.output.quant), op.output.shape)
 
 
 def _quantize(b: Builder, op: Operator) -> Tensor | None:
@@ -47,10 +64,9 @@ def _arg_max(b: Builder, op: Operator) -> Tensor | None:
     return b.op("arg_min", negated, axis=axis, keep=False, to=op.output.dtype)
 
 
-def _minimum_as_maximum(b: Builder, op: Operator) -> Tensor | None:
-    x = op.inputs[0]
-    if not (quant := x.quant):
-        return None if TFLITE_MICRO.has_kernel(op) else _in_float(b, op)
+def _minimum_as_maximum(b: Builder, op: Operator) -> Tensor:
+    x, quant = op.inputs[0], op.output.quant
+    assert quant is not None
     zero = {"int8": -1 - quant.zero, "uint8": 255 - quant.zero}.get(x.dtype, 0)
     mirrored, unit = replace(quant, zero=zero), Quant(x.dtype, 1.0, 1 if x.dtype == "uint8" else 0)
     minus_one = constant(unit.encode(np.full((1,) * x.rank, -1.0)), unit)
@@ -146,7 +162,7 @@ def _in_float(b: Builder, op: Operator) -> Tensor | None:
     return b.cast(b.op(name, real, axes=facts.ints(op, 1)), x.dtype)
 
 
-_FORMS: dict[str, Callable[[Builder, Operator], Tensor | None]] = {
+_FORMS: dict[str, Form] = {
     "ARG_MAX": _arg_max,
     "FLOOR_DIV": _floor_div,
     "FLOOR_MOD": _floor_mod,
