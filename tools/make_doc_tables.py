@@ -25,6 +25,8 @@ from npubridge.targets.target import ANY_VERSION
 from npubridge.tflite.versions import needed_runtime
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
+# The U55 and U65 have the rules of ethos-u.
+DISTINCT = [target for target in BUILT_IN if target.name not in ("ethos-u55", "ethos-u65")]
 REGION = re.compile(r"(<!-- table: ([\w -]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
@@ -63,14 +65,20 @@ def support() -> str:
             return ""
         return "yes" if target.ops[name] == ANY_VERSION else f"to v{target.ops[name]}"
 
-    names = sorted({name for target in BUILT_IN for name in target.ops})
-    rows = [(name, *(cell(name, target) for target in BUILT_IN)) for name in names]
-    return table(("Operator", *(target.name for target in BUILT_IN)), rows)
+    names = sorted({name for target in DISTINCT for name in target.ops})
+    rows = [(name, *(cell(name, target) for target in DISTINCT)) for name in names]
+    return table(("Operator", *(target.name for target in DISTINCT)), rows)
 
 
 def constraints(target: Target) -> str:
-    rows = [(", ".join(each.ops.split()) or "all", each.reason) for each in target.constraints]
-    return table(("Operators", "Condition"), rows)
+    doubts = [*(each for each in target.constraints if each.uncertain), *target._caveats]
+    firm = [each for each in target.constraints if not each.uncertain]
+    rows = [
+        (", ".join(each.ops.split()) or "all", each.reason, otherwise)
+        for group, otherwise in ((firm, "CPU"), (doubts, "uncertain"))
+        for each in group
+    ]
+    return table(("Operators", "Condition", "Otherwise"), rows)
 
 
 def described(rule: Rule) -> tuple[str, str]:
@@ -80,11 +88,13 @@ def described(rule: Rule) -> tuple[str, str]:
 
 def rewrites() -> str:
     users = defaultdict(list)
-    for target in BUILT_IN:
+    for target in DISTINCT:
         for rule in (*target.rewrites, *target._tunings):
             users[rule].append(target.name)
+    everyone = [target.name for target in DISTINCT]
+    groups = {tuple(everyone): "all", tuple(everyone[:-1]): "all NPUs"}
     rows = [
-        (*described(rule), "all" if len(names) == len(BUILT_IN) else ", ".join(names))
+        (*described(rule), groups.get(tuple(names)) or ", ".join(names))
         for rule, names in users.items()
     ]
     return table(("Rewrite", "What it does", "Open to"), rows)

@@ -163,7 +163,12 @@ _COMMON = (
     ),
 )
 _U55_ONLY = (
-    # Vela folds the PAD into the convolution, and then aborts.
+    # Vela accepts these two, and then aborts.
+    Constraint(
+        "CONV_2D",
+        "a grouped convolution's strides must be 3 or less",
+        lambda op: max(strides(op)) <= 3 or facts.UNGROUPED.holds(op),
+    ),
     Constraint(
         "CONV_2D",
         "a stride above 3 may not follow a PAD",

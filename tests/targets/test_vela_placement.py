@@ -71,6 +71,7 @@ def rewritten(n):
 
 def fatal_unless_rewritten(n):
     yield n.conv(image(n, 16), 4, 8, 7, s=4, p=3)
+    yield n.conv(image(n, 16), 4, 8, 2, s=4, group=2)
     for mode in ("linear", "nearest"):
         yield n.Resize(n.input(3, 4, 5, 5), "", "", [3, 4, 10, 10], mode=mode)
     x = n.input(16, 2)

@@ -20,7 +20,7 @@ Form = Callable[[Builder, Operator], Tensor | None]
 
 def decomposed(file: FileModel) -> FileModel:
     has_high_rank = any(op.output.rank > MAX_RANK for op in file.operators)
-    resized = {op.output for op in file.operators if op.name == "RESIZE_BILINEAR"}
+    resized = {op.output for op in file.operators if op.name in facts.RESIZES.split()}
 
     def form_of(op: Operator) -> Form | None:
         # Vela cannot parse these two unless they are quantized, even to leave them on the CPU.
@@ -29,7 +29,7 @@ def decomposed(file: FileModel) -> FileModel:
         # For the U55 and U65, it crashes if the input of a REDUCE_MIN is also reshaped to rank 5,
         if op.name == "REDUCE_MIN" and op.output.quant and has_high_rank:
             return _minimum_as_maximum
-        # and if a bilinear resize writes straight into a part of a batch.
+        # and if a resize writes straight into a part of a batch.
         if op.name == "CONCATENATION" and op.options["axis"] == 0 and resized & {*op.inputs}:
             return _stacked_as_rows
         return None if TFLITE_MICRO.has_kernel(op) else _FORMS.get(op.name)

@@ -1,6 +1,6 @@
 """The order in which a file lists its operators."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from npubridge.ir.tensor import Tensor
@@ -42,54 +42,44 @@ def _transposing_before_requantizing(file: FileModel, target: Target) -> FileMod
 
 
 def for_least_memory(file: FileModel) -> FileModel:
-    """The file in another order, if one is found that keeps fewer bytes alive at its peak."""
-    orders = (file.operators, _hungriest_branch_first(file), _greedily(file))
-    return min((replace(file, operators=order) for order in orders), key=lambda f: peak(f).bytes)
+    """The file with its hungriest branches first, if that keeps fewer bytes alive at the peak.
+
+    TFLite Micro follows the file's order. Vela walks back from the outputs instead, and starts
+    with each op's last operand, so the operands of ADD and MUL are swapped to steer it.
+    """
+    excess = _excess(file)
+
+    def hungriest_first(tensors: Sequence[Tensor]) -> list[Tensor]:
+        return sorted(tensors, key=lambda tensor: -excess.get(tensor, 0))
+
+    def steered(op: Operator) -> Operator:
+        commutes = op.name in ("ADD", "MUL") and len(op.operands) == 2
+        is_even = len({tensor.shape for tensor in op.inputs}) == 1
+        return replace(op, inputs=hungriest_first(op.inputs[::-1])[::-1]) if commutes and is_even else op
+
+    swapped = replace(file, operators=[steered(op) for op in file.operators])
+    file = min(file, swapped, key=lambda each: peak(_depth_first(each, reversed)).bytes)
+    return min(file, _depth_first(file, hungriest_first), key=lambda each: peak(each).bytes)
 
 
-def _bytes(tensors: Sequence[Tensor]) -> int:
-    return sum(map(size_in_bytes, set(tensors)))
-
-
-def _hungriest_branch_first(file: FileModel) -> list[Operator]:
-    """Depth first from the outputs. The operand that needs most beyond its own size goes first."""
-    makers = {tensor: op for op in file.operators for tensor in op.outputs}
-    needs: dict[Operator, int] = {}
-
-    def branches(tensors: Sequence[Tensor]) -> list[Operator]:
-        ops = dict.fromkeys(makers[tensor] for tensor in tensors if tensor in makers)
-        return sorted(ops, key=lambda op: _bytes(op.outputs) - needs[op])
-
+def _excess(file: FileModel) -> dict[Tensor, int]:
+    """For each result, how many more bytes it takes to compute than to keep."""
+    needs: dict[Tensor, int] = {}
     for op in file.operators:
-        before = (needs[branch] for branch in branches(op.operands))
-        needs[op] = max([_bytes([*op.operands, *op.outputs]), *before])
-    order: dict[Operator, None] = {}
-    pending = branches(list(file.outputs.values()))[::-1]
+        own = sum(map(size_in_bytes, {*op.operands, *op.outputs}))
+        needs |= dict.fromkeys(op.outputs, max([own, *(needs.get(t, 0) for t in op.operands)]))
+    return {tensor: need - size_in_bytes(tensor) for tensor, need in needs.items()}
+
+
+def _depth_first(file: FileModel, ordered: Callable[[list[Tensor]], Iterable[Tensor]]) -> FileModel:
+    """The file with each operand computed whole before the next, in the order given."""
+    makers = {tensor: op for op in file.operators for tensor in op.outputs}
+    done: dict[Operator, None] = {}
+    pending = [makers[tensor] for tensor in ordered(list(file.outputs.values()))][::-1]
     while pending:
-        if missing := [op for op in branches(pending[-1].operands) if op not in order]:
-            pending.append(missing[0])
+        branches = (makers[t] for t in ordered(pending[-1].operands) if t in makers)
+        if missing := next((op for op in branches if op not in done), None):
+            pending.append(missing)
         else:
-            order[pending.pop()] = None
-    return list(order)
-
-
-def _greedily(file: FileModel) -> list[Operator]:
-    """Of the ops that can run, always the one that leaves the fewest bytes alive."""
-    unread = {tensor: set(ops) for tensor, ops in readers_of(file).items()}
-    kept, places = set(file.outputs.values()), {op: n for n, op in enumerate(file.operators)}
-    waiting = {op: set(op.operands) - set(file.inputs.values()) for op in file.operators}
-
-    def growth(op: Operator) -> tuple[int, int]:
-        freed = [tensor for tensor in op.operands if unread[tensor] == {op} and tensor not in kept]
-        return _bytes(op.outputs) - _bytes(freed), places[op]
-
-    ready, order = {op for op in file.operators if not waiting[op]}, []
-    while ready:
-        order.append(op := min(ready, key=growth))
-        ready.remove(op)
-        for tensor in op.operands:
-            unread[tensor].discard(op)
-        for reader in {each for tensor in op.outputs for each in unread.get(tensor, ())}:
-            waiting[reader] -= set(op.outputs)
-            ready |= set() if waiting[reader] else {reader}
-    return order
+            done[pending.pop()] = None
+    return replace(file, operators=list(done))
