@@ -12,6 +12,9 @@ from npubridge.tflite.model import FileModel, Operator
 
 _FIXED_CROSSING = 4096  # what a call to the accelerator costs, in elements moved
 _FORCED = Refusal("it was sent to the CPU on request", "Leave it out of `cpu`.")
+_STRANDED = Refusal(
+    "it only passes integers between CPU ops", "Accept it; it costs next to nothing."
+)
 
 
 @dataclass(frozen=True)
@@ -46,17 +49,21 @@ def _placed(
     verdicts = {op: _FORCED if op in forced else target._verdict(op) for op in model.operators}
     doubts = {op: each for op, each in verdicts.items() if each and each.uncertain}
     refusals = {op: each for op, each in verdicts.items() if each and not each.uncertain}
+    readers = defaultdict(list)
+    for op in model.operators:
+        for tensor in op.operands:
+            readers[tensor].append(op)
+    if target.crossing_cost:
+        refusals |= dict.fromkeys(_stranded(model, refusals, readers), _STRANDED)
     edges = _boundary_casts(model) & set(refusals) - set(forced)
-    subgraphs = _grouped(model, refusals, edges)
+    # In TFLite's partitioner, the file's first op decides. That matters if there is one subgraph.
+    cpu_begins = not target.first_subgraph_only or any(op in refusals for op in model.operators[:1])
+    subgraphs = _grouped(model, refusals, cpu_begins)
     if target.first_subgraph_only:
         reason = f"it follows a CPU op, and {target.name} runs only one subgraph"
         after = Refusal(reason, "It moves back once the CPU ops before it are gone.")
         refusals |= {op: after for turn, ops in subgraphs.items() if turn for op in ops}
         subgraphs = {turn: ops for turn, ops in subgraphs.items() if not turn}
-    readers = defaultdict(list)
-    for op in model.operators:
-        for tensor in op.operands:
-            readers[tensor].append(op)
     size = len if target._ranks_by_op_count else _work
     ranked = sorted(subgraphs, key=lambda turn: -size(subgraphs[turn]))
     for rank, turn in enumerate(ranked):
@@ -91,14 +98,31 @@ def _boundary_casts(model: FileModel) -> set[Operator]:
     return found
 
 
-def _grouped(
-    model: FileModel, refused: Collection[Operator], edges: Collection[Operator]
-) -> dict[int, list[Operator]]:
-    """The accelerator and the CPU take turns, and each runs all that it can in its turn.
+def _stranded(
+    model: FileModel, refused: Collection[Operator], readers: dict[Tensor, list[Operator]]
+) -> set[Operator]:
+    """Ops on plain integers or bools that have only CPU ops and inputs around them."""
+    on_npu: set[Tensor] = set()
+    found = set()
+    for op in model.operators:
+        if op in refused:
+            continue
+        is_plain = not op.output.quant and "float" not in op.output.dtype
+        if is_plain and on_npu.isdisjoint(op.operands):
+            found.add(op)
+        else:
+            on_npu.update(op.outputs)
+    for op in reversed(model.operators):
+        after = (reader for tensor in op.outputs for reader in readers[tensor])
+        if not all(reader in refused or reader in found for reader in after):
+            found.discard(op)
+    return found
 
-    As in TFLite's own partitioner, the first op of the file decides which of them begins.
-    """
-    cpu_begins = any(op in refused for op in model.operators[:1])
+
+def _grouped(
+    model: FileModel, refused: Collection[Operator], cpu_begins: bool
+) -> dict[int, list[Operator]]:
+    """The accelerator and the CPU take turns, and each runs all that it can in its turn."""
     ready: dict[Tensor, int] = {}  # the accelerator's first turn that can read the tensor
     subgraphs = defaultdict(list)
     for op in model.operators:
@@ -106,7 +130,7 @@ def _grouped(
         if op not in refused:
             subgraphs[turn // 2].append(op)
             turn |= 1
-        elif turn % 2 or not (turn or cpu_begins or op in edges):
+        elif turn % 2 or not (turn or cpu_begins):
             turn = (turn | 1) + 1
         ready |= dict.fromkeys(op.outputs, turn)
     return dict(subgraphs)

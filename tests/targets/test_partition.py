@@ -97,6 +97,16 @@ def test_branch_beside_a_cpu_op_does_not_close_a_cycle():
     assert [op.subgraph for op in convs] == [0, 0, None]
 
 
+def test_integers_between_cpu_ops_do_not_open_a_subgraph():
+    net = Net()
+    x = net.input(1, 16, 16, 16)
+    indices = net.Cast(net.Less(net.input(16), 0), to=6)
+    shift = net.Gather(net.normal(2, 1, 1), indices)
+    y = net.conv(net.Add(net.conv(x, 16, 16, k=3), shift), 16, 16, k=3)
+    report = quantized(net.model(y), "apu", 15, io_dtype="float32").report
+    assert (report.subgraphs, report.npu_mac_share) == (1, 1)
+
+
 def test_min_subgraph_size():
     result = convert(chain(16, 16), min_subgraph_size=2)
     assert places(result) == [None] * 3

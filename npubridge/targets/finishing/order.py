@@ -55,7 +55,11 @@ def for_least_memory(file: FileModel) -> FileModel:
     def steered(op: Operator) -> Operator:
         commutes = op.name in ("ADD", "MUL") and len(op.operands) == 2
         is_even = len({tensor.shape for tensor in op.inputs}) == 1
-        return replace(op, inputs=hungriest_first(op.inputs[::-1])[::-1]) if commutes and is_even else op
+        return (
+            replace(op, inputs=hungriest_first(op.inputs[::-1])[::-1])
+            if commutes and is_even
+            else op
+        )
 
     swapped = replace(file, operators=[steered(op) for op in file.operators])
     file = min(file, swapped, key=lambda each: peak(_depth_first(each, reversed)).bytes)
