@@ -9,6 +9,7 @@ from npubridge.targets.target import BATCH_OF_ONE, DEFAULT_ADVICE, Refusal
 from npubridge.tflite.model import FileModel, Operator
 
 _TO_NHWC, _TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
+_NEGLIGIBLE = 0.01  # of the largest op's multiply-accumulates, as in the decoding of boxes
 _NHWC = 'Pass io_layout="nhwc", and the file needs no transpose here.'
 _AT_START = "It comes before the model's work. Accept it, or start after it with `inputs`."
 _AT_END = "It comes after the model's work. Accept it, or end before it with `outputs`."
@@ -38,8 +39,10 @@ def port_transposes(model: FileModel) -> dict[Operator, str]:
 
 def with_advice(model: FileModel, refusals: Mapping[Operator, Refusal]) -> dict[Operator, Refusal]:
     """The refusals, with general advice replaced by what would help at each op's place."""
-    after_work = _reached(model.operators, forwards=True)
-    before_work = _reached(reversed(model.operators), forwards=False)
+    most = max((op.macs for op in model.operators), default=0)
+    work = {op for op in model.operators if op.macs > most * _NEGLIGIBLE}
+    after_work = _reached(work, model.operators, forwards=True)
+    before_work = _reached(work, reversed(model.operators), forwards=False)
     at_ports = port_transposes(model)
     is_batched = any(x.rank > 1 and x.shape[0] > 1 for x in model.inputs.values())
 
@@ -55,13 +58,13 @@ def with_advice(model: FileModel, refusals: Mapping[Operator, Refusal]) -> dict[
     return {op: replace(each, remedy=advice(op, each.remedy)) for op, each in refusals.items()}
 
 
-def _reached(operators: Iterable[Operator], forwards: bool) -> set[Operator]:
-    """The ops that multiply and accumulate, and all that follow them in this direction."""
+def _reached(starts: set[Operator], operators: Iterable[Operator], forwards: bool) -> set[Operator]:
+    """These ops, and all that follow them in this direction."""
     found: set[Operator] = set()
     tensors: set[Tensor] = set()
     for op in operators:
         near, far = (op.operands, op.outputs) if forwards else (op.outputs, op.operands)
-        if op.macs or tensors.intersection(near):
+        if op in starts or tensors.intersection(near):
             found.add(op)
             tensors.update(far)
     return found

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from npubridge import ConversionError, Report
+from npubridge import ConversionError, Graph, Report, convert_subgraph
+from npubridge.report.data import RuleEntry
 
 VERSION_1 = Path(__file__).with_name("version_1.json")
 
@@ -63,3 +64,31 @@ def test_nearly_all_is_not_shown_as_100_percent(mixed):
     on_npu = next(op for op in mixed.report.ops if op.device == "npu")
     ops = replace(on_npu, macs=10**6), replace(mixed.report.cpu_ops[0], macs=1)
     assert "with 99.9% of" in str(replace(mixed.report, ops=ops))
+
+
+def test_parts_state_samples_and_approximations_are_shown(mixed):
+    report = mixed.report
+    report = replace(
+        report,
+        inputs=(replace(report.inputs[0], state="next"),),
+        outputs=(replace(report.outputs[0], snr_db=12.5, parts_snr_db=(40.0, 12.5)),),
+        rewrites=(RuleEntry("rough", 1, "It is rough.", approximate=True, snr_db=31.0),),
+        checked_samples=7,
+    )
+    for shown in (str(report), report.to_html()):
+        assert "fed by the output 'next'" in shown
+        assert "parts: 40.0, 12.5 dB" in shown
+        assert "approximate, 31.0 dB" in shown
+        assert report.min_runtime in shown
+    assert "measured on 7 samples" in str(report)
+    assert Report.from_json(report.to_json()) == report
+
+
+def test_an_op_is_named_by_its_innermost_module():
+    graph = Graph()
+    graph.output(graph.node("Sin", [graph.input("x", (1, 4))], "y", name="node_7"))
+    graph._nodes[0] = replace(graph._nodes[0], modules=("body", "body.3"))
+    report = convert_subgraph(graph, "edgetpu", calibration="random", effort="fast").report
+    assert [op.modules for op in report.ops if op.op == "SIN"] == [("body.3",)]
+    assert "1 SIN at 'body.3'" in str(report)
+    assert "body.3: node_7" in report.to_html()

@@ -90,6 +90,13 @@ def test_an_op_amid_the_work_is_not_advised_to_be_cut_off():
     assert wave.remedy.startswith("Replace it")
 
 
+def test_a_small_product_after_an_op_does_not_count_as_the_models_work():
+    net = Net()
+    y = net.conv(net.Sin(net.conv(net.input(1, 32, 6, 6), 32, 4, k=3)), 4, 1)
+    (wave,) = (op for op in convert(net.model(y)).report.cpu_ops if op.op == "SIN")
+    assert "`outputs`" in wave.remedy
+
+
 def test_log_softmax_is_written_in_float():
     net = Net()
     result = convert(net.model(net.LogSoftmax(net.MatMul(net.input(1, 8), net.normal(8, 5)))))
