@@ -74,6 +74,8 @@ def _edges_from(origin: Tensor) -> list[_Edge]:
 
 def _allows(node: Tensor, perm: Shape) -> bool:
     layout = SPECS[node.op].layout if node.op in SPECS else Layout.FIXED
+    if node.op == "normalize" and len(node.inputs) > 1:
+        layout = Layout.FIXED
     return layout is not Layout.FIXED and (layout is not Layout.LAST or perm[-1] == node.rank - 1)
 
 

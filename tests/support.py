@@ -125,13 +125,23 @@ def exact(model, target="xnnpack", **options):
     return result
 
 
-def quantized(model, target="xnnpack", floor=25, feeds=None, **options):
-    """The integer conversion with NHWC int8 inputs and outputs, checked likewise."""
-    feeds = feeds or random_feeds(model, 16)
+def quantized(model, target="xnnpack", floor=25, feeds=None, fresh=None, **options):
+    """The integer conversion with NHWC int8 inputs and outputs, checked likewise.
+
+    Unless `fresh` feeds are given, the last fifth is kept from calibration and gives the score.
+    """
+    feeds = feeds or random_feeds(model, min(250, max(3, 300_000 // _input_size(model))))
+    if fresh is None:
+        feeds, fresh = feeds[: -len(feeds) // 5], feeds[-len(feeds) // 5 :]
     defaults = {"io_layout": "nhwc", "io_dtype": "int8", "effort": "fast"}
     result = convert_subgraph(model, target, calibration=feeds, **{**defaults, **options})
-    assert worst_snr(result, model, feeds) > floor
+    score = worst_snr(result, model, fresh)
+    assert score > floor, score
     return result
+
+
+def _input_size(model):
+    return sum(value.size for value in random_feeds(model, 1)[0].values())
 
 
 def flatbuffer(result):
@@ -171,9 +181,8 @@ def assert_acyclic(report):
     assert len(list(sorter.static_order())) == len(set(nodes))
 
 
-def on_npu(model, target, count=16, **options):
+def on_npu(model, target, **options):
     """The integer conversion, which must be one subgraph with nothing left on the CPU."""
-    options = {"feeds": options.get("feeds") or random_feeds(model, count), **options}
     result = quantized(model, target, strict=True, **options)
     assert result.report.subgraphs == 1
     return result

@@ -4,7 +4,15 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from npubridge.errors import ConversionError
-from npubridge.fusions import activations, affine, convolutions, movement, selections, windows
+from npubridge.fusions import (
+    activations,
+    affine,
+    convolutions,
+    masks,
+    movement,
+    selections,
+    windows,
+)
 from npubridge.ir.rewrite import Rule, RuleFunction, rule
 
 Function = TypeVar("Function", bound=RuleFunction)
@@ -18,6 +26,15 @@ PATTERNS = (
     activations.inverse_root,
     activations.layer_norm,
     windows.roll,
+    masks.idle_nan_guard,
+)
+# These keep the results that integers can hold, and so are for quantized ops only.
+FOR_INTEGERS = (
+    masks.select_as_arithmetic,
+    masks.nan_guard_as_product,
+    masks.finite_mask,
+    masks.plain_lookup,
+    activations.l2_norm,
 )
 WINDOWS = (windows.reverse_roll, windows.window_partition)
 # These undo no lowering, so they also tidy up after a target's rewrites.
@@ -53,8 +70,12 @@ def in_force(built_in: Iterable[Rule]) -> list[Rule]:
     return [each for each in built_in if each.name not in _REGISTERED]
 
 
+def registered() -> list[Rule]:
+    return list(_REGISTERED.values())
+
+
 def patterns() -> list[Rule]:
-    return [*_REGISTERED.values(), *in_force(PATTERNS)]
+    return [*registered(), *in_force(PATTERNS)]
 
 
 def fusions() -> list[Rule]:

@@ -8,6 +8,7 @@ from npubridge.ir.rewrite import rule
 from npubridge.ir.tensor import Tensor
 
 _MAX_FACTORS = 4
+_TINY = 1e-6
 
 
 def _factors(op: Tensor) -> tuple[list[Tensor], float]:
@@ -143,6 +144,33 @@ def layer_norm(b: Builder, op: Tensor) -> Tensor | None:
                 return b.normalize(x, axes, epsilon)
         return b.normalize(centred, axes, epsilon, centre=False)
     return None
+
+
+@rule("div", "mul", quantized_only=True)
+def l2_norm(b: Builder, op: Tensor) -> Tensor | None:
+    """x over its length, with an epsilon too small for integers, becomes a norm."""
+
+    def unguarded(tensor: Tensor) -> Tensor:
+        guard = tensor.attrs["low"] if private(tensor, "clip") else -1.0
+        if guard >= 0 and tensor.attrs["high"] < math.inf:
+            return tensor
+        if private(tensor, "add") and (addend := constant_operand(tensor, "add")) is not None:
+            guard = addend.item() if addend.size == 1 else -1.0
+        return tensor.inputs[0] if 0 <= guard <= _TINY else tensor
+
+    x, length = op.inputs
+    root = unguarded(length) if op.op == "div" else length
+    if not private(root, "sqrt" if op.op == "div" else "rsqrt") or x.shape != op.shape:
+        return None
+    total = unguarded(root.inputs[0])
+    if not private(total, "sum") or total.inputs[0].op != "mul" or total.inputs[0].inputs != (x, x):
+        return None
+    count, epsilon = x.size // total.size, 1e-24
+    if total is not root.inputs[0]:
+        guard = root.inputs[0]
+        epsilon = guard.attrs["low"] if guard.op == "clip" else guard.inputs[1].value.item()
+    unit = b.normalize(x, total.attrs["axes"], max(epsilon, 1e-24) / count, centre=False)
+    return b.mul(unit, count**-0.5)
 
 
 @rule("clip")

@@ -42,6 +42,8 @@ def affine_into_producer(b: Builder, op: Tensor) -> Tensor | None:
     values = per_channel(constant_operand(op, op.op))
     if values is None or not is_weighted(producer) or not producer.has_one_reader:
         return None
+    if op.scheme and op.scheme.precision == "float32" and not producer.scheme:
+        return None  # It would be rounded with the producer's result.
     if op.op == "mul":
         return rows_scaled(b, producer, values)
     x, weight, bias = producer.inputs

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from npubridge.errors import ConversionError
-from npubridge.ir import windowing
+from npubridge.ir import resampling, windowing
 from npubridge.ir.arranger import Arranger, Ints, positive_axis
 from npubridge.ir.emitter import Operand
 from npubridge.ir.ops.spec import require
@@ -223,8 +223,9 @@ class Builder(Arranger):
 
         It becomes a builtin resize only where that has the very same weights.
         """
-        matrices = {positive_axis(a, x.rank): np.asarray(w, np.float32) for a, w in weights.items()}
-        return windowing.resample(self, x, matrices)
+        return resampling.resample(
+            self, x, {positive_axis(a, x.rank): w for a, w in weights.items()}
+        )
 
     # Scales given by the source
 

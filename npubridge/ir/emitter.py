@@ -13,7 +13,7 @@ from npubridge.ir import ops, tensor
 from npubridge.ir.integers import needs_int32
 from npubridge.ir.program import joined_sources
 from npubridge.ir.shuffle import Shuffle
-from npubridge.ir.tensor import Array, Shape, Tensor
+from npubridge.ir.tensor import Array, Scheme, Shape, Tensor
 
 Operand = Tensor | ArrayLike
 
@@ -36,6 +36,7 @@ class Emitter:
 
     def __init__(self) -> None:
         self._sources: tuple[str, ...] = ()
+        self._scheme: Scheme | None = None
         self._notes: list[str] = []
         self._made = 0
         self._folded = 0
@@ -79,13 +80,14 @@ class Emitter:
             raise ConversionError(
                 f"the model needs more than {limits.MAX_OPS:,} ops. Convert it in parts."
             )
-        return Tensor(name, shape, dtype, inputs, attrs, self._sources)
+        return Tensor(name, shape, dtype, inputs, attrs, self._sources, scheme=self._scheme)
 
     def like(self, op: Tensor, *inputs: Tensor, **attrs: Any) -> Tensor:
         """The same op on other leading inputs, or with some other attributes."""
         operands = (*inputs, *op.inputs[len(inputs) :]) if op.op != "concat" else inputs
         made = self.op(op.op, *operands, **{**op.attrs, **attrs})
-        made.sources = () if made.is_constant else op.sources
+        if not made.is_constant:
+            made.sources, made.scheme = op.sources, op.scheme
         return made
 
     def _view(self, x: Tensor, shuffle: Shuffle, shape: Sequence[int]) -> Tensor:

@@ -71,7 +71,7 @@ class Program:
 
         They inherit the source nodes of the ops that it makes dead.
         """
-        readers = old.readers
+        readers, new.headroom = old.readers, max(old.headroom, new.headroom)
         added = upstream([new], self.holds)
         self._adopt(added)
         for reader in readers:
@@ -102,6 +102,11 @@ class Program:
             {name: copies[tensor] for name, tensor in self.inputs.items()},
             {name: copies[tensor] for name, tensor in self.outputs.items()},
         )
+
+    def relinked(self) -> "Program":
+        """The program itself, after some of its ops were given other inputs in place."""
+        self._adopt(upstream([*self.inputs.values(), *self._sinks.values()]))
+        return self
 
     def dismantle(self) -> None:
         """Drop the links back to readers, whose cycles would keep the weights in memory."""

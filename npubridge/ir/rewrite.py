@@ -54,6 +54,12 @@ class Journal:
         self.counts[rule] += count
         self.notes[rule] += notes
 
+    def copy(self) -> "Journal":
+        copied = Journal()
+        for each, count in self.counts.items():
+            copied.add(each, count, self.notes[each])
+        return copied
+
 
 def rewrite(program: Program, rules: Sequence[Rule], journal: Journal) -> None:
     """Apply the rules in place, earlier ones first, until none fires."""
@@ -89,7 +95,7 @@ def rewrite(program: Program, rules: Sequence[Rule], journal: Journal) -> None:
 
 
 def _applied(each: Rule, b: Builder, op: Tensor) -> Tensor | None:
-    b._notes = []
+    b._notes, b._scheme = [], op.scheme
     try:
         new = each.function(b, op)
     except ConversionError as error:
@@ -136,7 +142,8 @@ def _merge_equal_ops(program: Program, journal: Journal) -> bool:
     seen: dict[Hashable, Tensor] = {}
     merged = False
     for op in filter(is_op, program.tensors()):
-        identity = op.op, tuple(map(key, op.inputs)), tuple(sorted(op.attrs.items()))
+        precision = op.scheme and op.scheme.precision
+        identity = op.op, precision, tuple(map(key, op.inputs)), tuple(sorted(op.attrs.items()))
         if (first := seen.setdefault(identity, op)) is not op:
             program.replace(op, first)
             journal.counts[common_subexpression] += op.op not in ("view", "reshape")

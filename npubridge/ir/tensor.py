@@ -51,6 +51,13 @@ class Quant:
         return Quant(dtype, self.scale, self.zero + (128 if dtype == "uint8" else -128))
 
 
+@dataclass(frozen=True, eq=False)
+class Scheme:
+    """The precision planned for an op. The ops that it is lowered to share the same object."""
+
+    precision: str
+
+
 @dataclass(eq=False, repr=False, slots=True)
 class Tensor:
     """A value with a fixed shape: an input, a constant, or the result of `op` on `inputs`."""
@@ -68,6 +75,9 @@ class Tensor:
     channel_scales: Array | None = None  # of quantized weights and biases, along axis 0
     # Kept by the Program that holds the tensor; None while there is none.
     _readers: dict["Tensor", None] | None = None
+    scheme: Scheme | None = None  # None: the conversion's default
+    # A multiple of the calibrated range, for a value that rounding before it can enlarge.
+    headroom: float = 1.0
 
     @property
     def rank(self) -> int:

@@ -15,7 +15,6 @@ from npubridge.ir.ops.movement import Pads
 from npubridge.ir.ops.spatial import NO_PADS, same_pads, spans, window_counts
 from npubridge.ir.ops.spec import require
 from npubridge.ir.resampling import Taps, along_axis
-from npubridge.ir.resampling import resample as resample
 from npubridge.ir.tensor import Array, Shape, Tensor
 
 _MAX_TAPS = 4096  # of a kernel that is decomposed into slices

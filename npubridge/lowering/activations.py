@@ -7,6 +7,11 @@ from npubridge.ir.ops import SPECS
 from npubridge.ir.rewrite import rule
 from npubridge.ir.tensor import Tensor
 
+# The linear and cubic coefficients of the sigmoid's argument: fitted to erf, and the tanh form's.
+_ERF_GELU = (1.60031, 0.0694)
+_TANH_GELU = (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))
+_GELU_FLAT = 4.0  # past this, GELU is x or zero
+
 
 def gated(b: Builder, x: Tensor, gate: Tensor, flat_below: float) -> Tensor:
     """x * gate, noting where the gate is shut, so that the range of x can end there."""
@@ -16,6 +21,9 @@ def gated(b: Builder, x: Tensor, gate: Tensor, flat_below: float) -> Tensor:
 @rule("hard_swish")
 def hard_swish_as_product(b: Builder, op: Tensor) -> Tensor:
     """Hard-swish becomes an ADD with a fused clip, and a MUL."""
+    if op.inputs[0].op == "pin":  # No weights could absorb a factor, so x keeps its scale.
+        x = op.inputs[0]
+        return gated(b, x, b.mul(b.clip(b.add(x, 3.0), 0.0, 6.0), 1 / 6), -3.0)
     # Each factor takes the root of the 1/6, which the weights before then absorb.
     root = math.sqrt(6)
     x = b.mul(op.inputs[0], 1 / root)
@@ -23,10 +31,24 @@ def hard_swish_as_product(b: Builder, op: Tensor) -> Tensor:
 
 
 @rule("gelu", approximate=True, quantized_only=True)
-def gelu_as_sigmoid(b: Builder, op: Tensor) -> Tensor:
-    """GELU becomes x * sigmoid(1.702 x), within 0.021."""
+def gelu_as_sigmoid(b: Builder, op: Tensor) -> Tensor | None:
+    """GELU becomes x * sigmoid(1.702 x), within 0.021, where that was measured to do no harm."""
+    if not op.attrs.get("rough"):
+        return None
     x = b.mul(op.inputs[0], 1.702)
     return b.mul(gated(b, x, b.unary("sigmoid", x), SPECS["swish"].responds[0]), 1 / 1.702)
+
+
+@rule("gelu", approximate=True, quantized_only=True)
+def gelu_as_cubic(b: Builder, op: Tensor) -> Tensor:
+    """GELU becomes x times the sigmoid of a cubic, within 0.0005."""
+    linear, cubic = _TANH_GELU if op.attrs["approximate"] else _ERF_GELU
+    # The weights on both sides absorb this factor, which leaves the cubic without one.
+    factor = cubic ** (1 / 3)
+    x, flat = b.mul(op.inputs[0], factor), _GELU_FLAT * factor
+    square = b.op("mul", x, x, clamp=(0.0, flat**2), responds=(-flat, flat))
+    exponent = b.op("mul", x, b.add(square, linear / factor), responds=(-flat, flat))
+    return b.mul(gated(b, x, b.unary("sigmoid", exponent), -flat), 1 / factor)
 
 
 @rule("gelu")
@@ -34,8 +56,8 @@ def decompose_gelu(b: Builder, op: Tensor) -> Tensor | None:
     """The tanh form of GELU becomes x times the sigmoid of a cubic."""
     if not op.attrs["approximate"]:
         return None
-    x, rate = op.inputs[0], math.sqrt(8 / math.pi)
-    return b.mul(x, b.unary("sigmoid", b.mul(x, b.add(b.mul(b.mul(x, x), 0.044715 * rate), rate))))
+    x, (linear, cubic) = op.inputs[0], _TANH_GELU
+    return b.mul(x, b.unary("sigmoid", b.mul(x, b.add(b.mul(b.mul(x, x), cubic), linear))))
 
 
 @rule("tanh")

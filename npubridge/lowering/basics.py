@@ -18,16 +18,6 @@ from npubridge.lowering.activations import gated
 _MAX_RUNS = 8
 
 
-@rule("normalize")
-def decompose_normalize(b: Builder, op: Tensor) -> Tensor:
-    """A norm becomes means, products and RSQRT, all of which have integer kernels."""
-    x, axes = op.inputs[0], op.attrs["axes"]
-    if op.attrs["centre"]:
-        x = b.sub(x, b.reduce("mean", x, axes))
-    variance = b.reduce("mean", b.mul(x, x), axes)
-    return b.mul(x, b.unary("rsqrt", b.add(variance, op.attrs["epsilon"])))
-
-
 @rule("swish")
 def decompose_swish(b: Builder, op: Tensor) -> Tensor:
     """Swish becomes x * sigmoid(x)."""
@@ -61,12 +51,13 @@ def decompose_erf(b: Builder, op: Tensor) -> Tensor:
 
 @rule("div", quantized_only=True)
 def div_as_rsqrt(b: Builder, op: Tensor) -> Tensor | None:
-    """Dividing by a tensor that is never negative becomes multiplying by its RSQRT squared."""
+    """Dividing by a tensor that is never negative becomes multiplying twice by its RSQRT."""
     x, divisor = op.inputs
     if not is_nonnegative(divisor):
         return None
     root = b.unary("rsqrt", divisor)
-    return b.mul(x, b.mul(root, root))
+    # The square of the root would span the divisor's whole range in one tensor.
+    return b.mul(b.mul(x, root), root)
 
 
 @rule("sqrt", quantized_only=True)
@@ -160,7 +151,6 @@ def padded_outside(b: Builder, op: Tensor) -> Tensor:
 
 
 RULES = (
-    decompose_normalize,
     decompose_swish,
     decompose_hard_sigmoid,
     erf_as_tanh,

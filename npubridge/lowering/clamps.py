@@ -29,7 +29,9 @@ def _fused(b: Builder, clip: Tensor) -> Tensor | None:
     # Not into pools: some targets refuse that, and their scale is not their own.
     if not spec.takes_clamp or spec.scales is Scales.SAME or clip.dtype != "float32":
         return None
-    return b.like(producer, *producer.inputs, clamp=_limits(clip))
+    fused = b.like(producer, *producer.inputs, clamp=_limits(clip))
+    fused.scheme = producer.scheme or clip.scheme
+    return fused
 
 
 @rule("clip")

@@ -1,14 +1,16 @@
-"""Faster forms of ops that a target takes anyway. Each was chosen by measurement."""
+"""Faster or more exact forms of ops that a target accepts anyway."""
 
 import math
 
 from npubridge.ir.builder import Builder
 from npubridge.ir.ops.linear import groups
+from npubridge.ir.ops.spatial import NO_PADS
 from npubridge.ir.rewrite import rule
 from npubridge.ir.tensor import Tensor
-from npubridge.lowering.windows import conv_transpose_as_conv
+from npubridge.lowering.windows import average_as_depthwise, conv_transpose_as_conv, dense_as_conv
 
 _LANES = 8  # integer kernels read this many channels at a time
+_LARGE_WINDOW = 16  # the mean of so many values can be four times smaller than they are
 
 
 @rule("conv", quantized_only=True)
@@ -40,3 +42,27 @@ def spread_as_pointwise(b: Builder, op: Tensor) -> Tensor | None:
     """A transposed convolution without overlap becomes a 1x1 convolution and a pixel shuffle."""
     tiles = op.inputs[1].shape[1:3] == op.attrs["strides"] != (1, 1)
     return conv_transpose_as_conv.function(b, op) if tiles else None
+
+
+@rule("average_pool", quantized_only=True)
+def large_average_as_means(b: Builder, op: Tensor) -> Tensor | None:
+    """A large average pool becomes means or a depthwise op, with a scale of its own."""
+    (height, width), x = op.attrs["kernel"], op.inputs[0]
+    if height * width < _LARGE_WINDOW:
+        return None
+    if op.attrs["strides"] != (height, width) or op.attrs["pads"] != NO_PADS:
+        return average_as_depthwise.function(b, op)
+    x = b.slice(x, {1: slice(op.shape[1] * height), 2: slice(op.shape[2] * width)})
+    rows = b.reduce("mean", b.reshape(x, (1, -1, width, x.shape[3])), [2])
+    bands = b.reshape(rows, (1, -1, height, op.shape[2] * op.shape[3]))
+    return b.reshape(b.reduce("mean", bands, [2]), op.shape)
+
+
+@rule("dense", quantized_only=True)
+def wide_dense_as_conv(b: Builder, op: Tensor) -> Tensor | None:
+    """In int16, a fully connected layer becomes a 1x1 convolution, which old runtimes get right."""
+    # They accept a weight scale for each channel of an int16 FULLY_CONNECTED, and use only one.
+    steps = op.inputs[1].steps
+    return (
+        None if steps is not None and steps.min() == steps.max() else dense_as_conv.function(b, op)
+    )

@@ -1,39 +1,44 @@
 """The steps of a conversion, in order."""
 
+import tempfile
 from dataclasses import replace
+
+from threadpoolctl import threadpool_limits
 
 from npubridge.errors import ConversionError
 from npubridge.frontend.graph import Graph
 from npubridge.ir.tensor import Tensor
+from npubridge.pipeline import recipes
+from npubridge.pipeline.advice import poor_outputs
 from npubridge.pipeline.metadata import serialize
 from npubridge.pipeline.options import Options
-from npubridge.pipeline.placement import placement_report
+from npubridge.pipeline.placement import adapted, placement_report, with_vela_memory
 from npubridge.pipeline.prepare import prepare
-from npubridge.pipeline.recipes import Quantizer
+from npubridge.pipeline.recipes import Decision
+from npubridge.pipeline.reference import by_source, made_up_feed, references, rule_errors
 from npubridge.pipeline.sampling import file_feeds, sample_warnings
-from npubridge.pipeline.verify import (
-    by_source,
-    made_up_feed,
-    measured_outputs,
-    poor_outputs,
-)
+from npubridge.pipeline.verify import measured_outputs, over_sequence
+from npubridge.quantize.calibrate import Sample
 from npubridge.quantize.measure import layer_errors
 from npubridge.quantize.ranges import demands
 from npubridge.quantize.realize import Realized
+from npubridge.quantize.store import Store
 from npubridge.report import Report
+from npubridge.report.data import RuleEntry
 from npubridge.result import Result
 from npubridge.samples.feeds import Samples
 
 _LAYER_SAMPLES = {"fast": 1, "balanced": 2, "best": 8}
-_SOURCE_SAMPLES = 2  # numpy is slow
+_INSPECTED_FEEDS = 8
+_SAMPLES_IN_MEMORY = 2**22  # bytes
+_TOO_GOOD_DB = 100.0  # for rounded weights; only an input that misses them gives this
 
 
 def predict(graph: Graph, options: Options) -> Report:
     """Where each op would run, without samples and without a file."""
     model = prepare(graph, options)
-    quantizer = Quantizer(model, options)
-    file = Realized(model.program, quantizer.with_stand_ins(), model.inputs).model(model.outputs)
-    report = placement_report(model, options, file, {})
+    typed = Realized(model.program, recipes.with_stand_ins(model, options), model.inputs)
+    report = placement_report(model, options, adapted(typed.model(model.outputs), options), {})
     inputs, outputs = (
         tuple(replace(port, scale=None, zero_point=None) for port in side)
         for side in (report.inputs, report.outputs)
@@ -42,66 +47,101 @@ def predict(graph: Graph, options: Options) -> Report:
 
 
 def convert(graph: Graph, options: Options, samples: Samples | None) -> Result:
+    # The matrices are small: more threads only wait for each other, for long on a busy machine.
+    with threadpool_limits(1):
+        return _converted(graph, options, samples)
+
+
+def _converted(graph: Graph, options: Options, samples: Samples | None) -> Result:
     model = prepare(graph, options)
-    program, quantizer = model.program, Quantizer(model, options)
     if samples is None:
-        recipe = quantizer.from_source_scales()
-    else:
-        recipe = quantizer.from_samples(file_feeds(model, options, samples))
+        return _finished(recipes.from_source_scales(model, options), options, None)
+    with tempfile.SpooledTemporaryFile(_SAMPLES_IN_MEMORY) as file:
+        store = Store.of(file_feeds(model, options, samples), file, len(model.inputs))
+        decision = recipes.from_samples(model, options, store)
+        if isinstance(samples, str) and samples == "random":
+            decision.warnings.append(
+                "Calibration was random, so the file is for timing only. Do not ship it."
+            )
+        elif model.kernels.quantized:
+            few = list(store.some(_INSPECTED_FEEDS, _INSPECTED_FEEDS // 4))
+            decision.warnings += sample_warnings(model, options, len(store), few)
+        del model
+        return _finished(decision, options, store)
 
+
+def _finished(decision: Decision, options: Options, store: Store | None) -> Result:
     options.progress("Writing and verifying")
-    typed, found = Realized(program, recipe, model.inputs), quantizer.calibration
-    if found is None:
-        given = {
-            t: recipe.ranges[t]
-            for t in program.inputs.values()
-            if t in recipe.ranges and _has_source_scale(t)
-        }
-        noise = zip(model.inputs.values(), made_up_feed(program, given), strict=True)
-        checks = by_source(model, [[x.round() if port.mean else x for port, x in noise]])
-    elif (
-        model.kernels.quantized
-        and not any(rule.approximate for rule in model.rewrites.counts)
-        # The float program rounds and clamps raw pixels too, which would hide a wrong mean or std.
-        and not any(port.mean for port in model.inputs.values())
-    ):
-        checks = found.checks
-    else:
-        checks = by_source(model, [sample.feed for sample in found.checks[:_SOURCE_SAMPLES]])
-    errors = {}
-    if model.kernels.quantized:
-        demand = demands(program, recipe.types, found.seen if found else None)
-        layer_feeds = [sample.feed for sample in checks[: _LAYER_SAMPLES[options.effort]]]
-        errors = layer_errors(typed, layer_feeds, demand)
-    file = typed.model(model.outputs)
-    report = placement_report(model, options, file, errors)
+    model, found = decision.model, decision.calibration
+    checks = references(model, found.checks) if found else [_made_up_sample(decision)]
+    typed = Realized(model.program, decision.recipe, model.inputs)
+    file = adapted(typed.model(model.outputs), options)
+    report = placement_report(model, options, file, _layer_errors(decision, typed, checks, options))
     content = serialize(model, options, file)
-    report = replace(report, outputs=measured_outputs(content, file, report, checks))
-    if options.min_snr_db is not None and (failure := poor_outputs(report, options.min_snr_db)):
-        raise ConversionError(failure)
-
-    notes, warnings = [*report.notes, *quantizer.notes], quantizer.warnings
-    if isinstance(samples, str) and samples == "random":
-        warnings.append("Calibration was random, so the file is for timing only. Do not ship it.")
-    elif found is None:
-        notes.append("With no samples given, the error is measured on one random input.")
-    elif model.kernels.quantized:
-        warnings += sample_warnings(
-            model, options, found.seen.count, [s.feed for s in found.fitting]
-        )
-    warnings += filter(None, [poor_outputs(report, options.mixed_precision_db)])
-    program.dismantle()
-    return Result(
-        content,
-        replace(
-            report,
-            file_bytes=len(content),
-            steps=tuple(quantizer.steps),
-            calibration_samples=found.seen.count if found else 0,
-            notes=tuple(notes),
-            warnings=tuple(warnings),
-        ),
+    outputs = measured_outputs(decision, content, file, report, checks)
+    checked, notes = (
+        len(checks) if store and store.held_out else 0,
+        [*report.notes, *decision.notes],
     )
+    if store and any(port.state for port in model.inputs.values()):
+        outputs, checked = over_sequence(decision, content, report, store)
+        notes.append(f"The error is that of {checked} frames in a row, on the file's own state.")
+    elif not store:
+        notes.append("With no samples given, the error is measured on one random input.")
+        if options.precision in ("float16", "dynamic"):
+            outputs = tuple(
+                replace(p, snr_db=None, max_error=None) if (p.snr_db or 0) > _TOO_GOOD_DB else p
+                for p in outputs
+            )
+    elif not checked:
+        notes.append("With one sample given, the error is measured on what set the ranges.")
+    by_rule = {rule.name: round(db, 1) for rule, db in rule_errors(model, checks[0]).items()}
+
+    def measured(entries: tuple[RuleEntry, ...]) -> tuple[RuleEntry, ...]:
+        return tuple(replace(each, snr_db=by_rule.get(each.name)) for each in entries)
+
+    report = replace(
+        report,
+        file_bytes=len(content),
+        outputs=outputs,
+        fusions=measured(report.fusions),
+        rewrites=measured(report.rewrites),
+        steps=tuple(decision.steps),
+        calibration_samples=len(store or ()),
+        checked_samples=checked,
+        notes=tuple(notes),
+    )
+    if options.min_snr_db is not None and (
+        failure := poor_outputs(model, options, report, options.min_snr_db)
+    ):
+        raise ConversionError(failure)
+    poor = poor_outputs(model, options, report, options.mixed_precision_db)
+    report = replace(report, warnings=(*report.warnings, *decision.warnings, *filter(None, [poor])))
+    for program in (model.program, model.whole):
+        program.dismantle()
+    return Result(content, with_vela_memory(report, content, options))
+
+
+def _layer_errors(
+    decision: Decision, typed: Realized, checks: list[Sample], options: Options
+) -> dict[Tensor, tuple[float, float]]:
+    if not decision.model.kernels.quantized:
+        return {}
+    program, recipe, found = decision.model.program, decision.recipe, decision.calibration
+    demand = demands(program, recipe.types, found.seen if found else None)
+    feeds = [sample.feed for sample in checks[: _LAYER_SAMPLES[options.effort]]]
+    errors = layer_errors(
+        Realized(program, recipe, decision.model.inputs, simulate=True), feeds, demand
+    )
+    return {typed.typed[op]: each for op, each in errors.items()}
+
+
+def _made_up_sample(decision: Decision) -> Sample:
+    model, known = decision.model, decision.recipe.ranges
+    inputs = model.program.inputs.values()
+    given = {t: known[t] for t in inputs if t in known and _has_source_scale(t)}
+    noise = zip(model.inputs.values(), made_up_feed(model.program, given), strict=True)
+    return by_source(model, [x.round() if port.mean else x for port, x in noise])
 
 
 def _has_source_scale(tensor: Tensor) -> bool:

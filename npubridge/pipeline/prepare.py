@@ -1,10 +1,10 @@
 """From a source graph to the float program that the file will mirror, op for op."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 
 from npubridge import fusions
-from npubridge.errors import ConversionError
 from npubridge.frontend.graph import Graph, Node
 from npubridge.ir.program import Program
 from npubridge.ir.rewrite import Journal, rewrite
@@ -12,9 +12,10 @@ from npubridge.layout.assign import assign_layouts
 from npubridge.layout.boundary import Port, apply_layouts
 from npubridge.pipeline.interface import source_program
 from npubridge.pipeline.options import Options
+from npubridge.pipeline.schemes import Selector, keep_coordinates_exact
 from npubridge.quantize.precision import keeps_source_weights
 from npubridge.targets.kernels import Kernels
-from npubridge.targets.legalize import legalize
+from npubridge.targets.legalize import for_integer_ops, legalize
 
 _LAYOUT_ROUNDS = 2
 
@@ -22,7 +23,8 @@ _LAYOUT_ROUNDS = 2
 @dataclass(frozen=True)
 class Prepared:
     source: Program  # as translated, which no rule has touched
-    program: Program
+    whole: Program  # fused and laid out, with norms and attention not yet taken apart
+    program: Program  # lowered
     inputs: dict[str, Port]
     outputs: dict[str, Port]
     kernels: Kernels
@@ -31,51 +33,73 @@ class Prepared:
     rewrites: Journal
     notes: list[str]
     graph: Graph
+    whole_fusions: Journal  # those that made `whole`
 
     def selects(self, wanted: Collection[str], sources: Sequence[str], operator: str) -> bool:
-        """Whether an operator is meant by some node names, source op types or TFLite op names."""
-        kinds = (self.nodes[name].op_type for name in sources if name in self.nodes)
-        return any(name in wanted for name in (*sources, *kinds, operator))
+        """Whether some patterns mean an operator."""
+        return Selector(self.nodes).selects(wanted, sources, operator)
 
 
 def prepare(graph: Graph, options: Options) -> Prepared:
     notes: list[str] = []
     source, inputs, outputs = source_program(graph, options, notes)
     nodes = {node.name: node for node in graph._nodes}
-    _check_selectors(options, nodes)
+    selector = Selector(nodes)
+    selector.check(options)
     program = apply_layouts(source.copy()[0], inputs, outputs)
     source.dismantle()
 
     options.progress("Fusing ops and assigning layouts")
-    fused, rewritten = Journal(), Journal()
-    for rules in (fusions.patterns(), fusions.fusions(), fusions.WINDOWS):
+    fused = Journal()
+    if Kernels(options.target, options.precision).quantized:
+        keep_coordinates_exact(program)
+    for rules in (fusions.patterns(), fusions.fusions(), fusions.in_force(fusions.WINDOWS)):
         rewrite(program, rules, fused)
+    kernels = Kernels(
+        options.target, _precision(program, options, notes), options.op_precision.values()
+    )
+    selector.apply(program, options)
+    if kernels.quantized:
+        rules = [for_integer_ops(each, kernels) for each in fusions.in_force(fusions.FOR_INTEGERS)]
+        before = fused.counts.total()
+        rewrite(program, rules, fused)
+        if fused.counts.total() > before:
+            rewrite(program, fusions.fusions(), fused)
+    program = laid_out(program, fused)
+    model = Prepared(
+        source, program, program, inputs, outputs, kernels, nodes, fused, fused, notes, graph, fused
+    )
+    return lowered(model, program, options)
+
+
+def laid_out(program: Program, journal: Journal) -> Program:
     # Folding a shuffle into weights can open a better layout, and the other way round.
     for _ in range(_LAYOUT_ROUNDS):
         if any(op.op == "view" and op.attrs["shuffle"].moves for op in program.ops()):
             program = assign_layouts(program)
-            rewrite(program, fusions.fusions(), fused)
+            rewrite(program, fusions.fusions(), journal)
+    return program
 
-    precision = options.precision
-    if precision == "int8" and "uint8" in options.target.precisions:
-        is_lost = not all(keeps_source_weights(program, "int8"))
-        if is_lost and all(keeps_source_weights(program, "uint8")):
-            precision = "uint8"
-            notes.append(
-                "The file is uint8, since int8 cannot hold the source's asymmetric weights."
-            )
-    kernels = Kernels(options.target, precision)
+
+def lowered(model: Prepared, whole: Program, options: Options) -> Prepared:
+    """The model with each op of an equal program lowered for its own scheme."""
+    program, fused, rewritten = whole.copy()[0], model.whole_fusions.copy(), Journal()
+    # Verdicts are remembered by op, and would keep every earlier program in memory.
+    kernels = copy(model.kernels)
+    kernels._verdicts = {}
     legalize(program, kernels, fused, rewritten)
-    return Prepared(
-        source, program, inputs, outputs, kernels, nodes, fused, rewritten, notes, graph
+    Selector(model.nodes).apply(program, options, lowered=True)
+    return replace(
+        model, whole=whole, program=program, kernels=kernels, fusions=fused, rewrites=rewritten
     )
 
 
-def _check_selectors(options: Options, nodes: dict[str, Node]) -> None:
-    known = {*nodes, *(node.op_type for node in nodes.values()), *options.target.ops}
-    for argument in ("cpu", "keep_float"):
-        if unknown := [name for name in getattr(options, argument) if name not in known]:
-            raise ConversionError(
-                f"`{argument}` names {unknown}, which is no node or op type of the model, and no "
-                "TFLite op of the target. `npubridge check` lists the nodes."
+def _precision(program: Program, options: Options, notes: list[str]) -> str:
+    if options.precision == "int8" and "uint8" in options.target.precisions:
+        is_lost = not all(keeps_source_weights(program, "int8"))
+        if is_lost and all(keeps_source_weights(program, "uint8")):
+            notes.append(
+                "The file is uint8, since int8 cannot hold the source's asymmetric weights."
             )
+            return "uint8"
+    return options.precision

@@ -1,17 +1,18 @@
 """Calibration: the float form of the graph to be written runs on a stream of samples."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from random import Random
+from dataclasses import dataclass
+from itertools import cycle
 
 import numpy as np
 
+from npubridge.fusions.masks import MASKING
 from npubridge.ir.ops import SPECS, is_weighted
 from npubridge.ir.program import Program
-from npubridge.ir.tensor import Array, Tensor
+from npubridge.ir.tensor import Array, Tensor, constant
 from npubridge.quantize.realize import Realized
 from npubridge.quantize.recipe import Recipe
-from npubridge.quantize.statistics import HOLD_OUT, Statistics
+from npubridge.quantize.statistics import Statistics
+from npubridge.quantize.store import HOLD_OUT, Store, spread
 from npubridge.quantize.taps import Feed, as_rows, run_taps, tap
 from npubridge.targets.kernels import FLOAT
 
@@ -26,40 +27,16 @@ class Sample:
     expected: list[Array]  # of the probes
 
 
-@dataclass
-class _Reservoir:
-    """A fair draw of bounded size from a stream of unknown length."""
-
-    capacity: int
-    samples: list[Sample] = field(default_factory=list)
-    offered: int = 0
-    random: Random = field(default_factory=lambda: Random(0))
-
-    def offer(self, sample: Sample) -> None:
-        size = sum(array.nbytes for array in (*sample.feed, *sample.expected))
-        room = min(self.capacity, max(4, self.capacity * _KEPT_BYTES // size))
-        self.offered += 1
-        if len(self.samples) < room:
-            self.samples.append(sample)
-        elif (place := int(self.random.random() * self.offered)) < room:
-            self.samples[place] = sample
-
-
 @dataclass(frozen=True)
 class Calibration:
     seen: Statistics
     # The outputs, then both sides of the last weights before them, whose error is steadier.
     probes: list[Tensor]
-    fitting: list[Sample]
-    held_out: list[Sample]
-
-    @property
-    def checks(self) -> list[Sample]:
-        return self.held_out or self.fitting
+    checks: list[Sample]  # held out, unless there is only one sample
 
 
-def calibrate(program: Program, feeds: Iterable[Feed], per_channel: bool, keep: int) -> Calibration:
-    """`keep` bounds the held-out samples that are kept; a few more are kept for fitting."""
+def calibrate(program: Program, store: Store, per_channel: bool, keep: int) -> Calibration:
+    """`keep` bounds the samples whose results are kept, to check candidates against."""
     floats = Realized(program, Recipe())
     columns: dict[Tensor, slice] = {}
     peak_columns: dict[Tensor, int] = {}
@@ -74,23 +51,37 @@ def calibrate(program: Program, feeds: Iterable[Feed], per_channel: bool, keep: 
         columns[tensor], width = slice(width, width + channels), width + channels
         if tensor.op == "softmax":
             peaks = tap("max", as_rows(floats.real(tensor.inputs[0]), tensor.shape[-1]), axes=(1,))
-            taps += _extremes(peaks, 1)
+            taps += _extremes(_unmasked(peaks), 1)
             peak_columns[tensor], width = width, width + 1
     probes = _probes(program)
-    rows = _ROWS if per_channel else 1
-    minima, maxima = (np.full((rows, width), end, np.float32) for end in (np.inf, -np.inf))
-    fitting, held_out, count = _Reservoir(keep + keep // 3), _Reservoir(keep), 0
-    for feed, values in run_taps(floats.inputs, [*taps, *map(floats.real, probes)], feeds):
-        row = count % rows
+    held = store.is_held_out
+    size = 4 * sum(tensor.size for tensor in (*program.inputs.values(), *probes))
+    room = min(keep, max(4, keep * _KEPT_BYTES // size))
+    kept = set(spread([index for index, flag in enumerate(held) if flag] or [0], room))
+    is_held_out = np.arange(_ROWS) % HOLD_OUT == HOLD_OUT - 1
+    rows = {flag: cycle(np.flatnonzero(is_held_out == flag)) for flag in (False, True)}
+    minima, maxima = (np.full((_ROWS, width), end, np.float32) for end in (np.inf, -np.inf))
+    counts, checks = np.zeros(_ROWS, int), []
+    runs = run_taps(floats.inputs, [*taps, *map(floats.real, probes)], store)
+    for index, (feed, values) in enumerate(runs):
+        row = next(rows[held[index]])
+        counts[row] += 1
         if taps:
-            np.minimum(minima[row], np.concatenate(values[: len(taps) : 2], None), out=minima[row])
-            np.maximum(
-                maxima[row], np.concatenate(values[1 : len(taps) : 2], None), out=maxima[row]
-            )
-        count += 1
-        (fitting if count % HOLD_OUT else held_out).offer(Sample(feed, values[len(taps) :]))
-    seen = Statistics(columns, peak_columns, minima[:count], maxima[:count], count)
-    return Calibration(seen, probes, fitting.samples, held_out.samples)
+            lows, highs = (np.concatenate(values[side : len(taps) : 2], None) for side in (0, 1))
+            minima[row], maxima[row] = np.minimum(minima[row], lows), np.maximum(maxima[row], highs)
+        if index in kept:
+            checks.append(Sample(feed, values[len(taps) :]))
+    used = counts > 0
+    seen = Statistics(
+        columns, peak_columns, minima[used], maxima[used], counts[used], is_held_out[used]
+    )
+    return Calibration(seen, probes, checks)
+
+
+def _unmasked(peaks: Tensor) -> Tensor:
+    """The peak of a row that a mask hides wholly tells nothing, so it is turned round."""
+    mirrored = tap("sub", constant(np.full((1, 1), 2 * MASKING, np.float32)), peaks)
+    return tap("maximum", peaks, mirrored)
 
 
 def _extremes(x: Tensor, channels: int) -> list[Tensor]:

@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from threadpoolctl import threadpool_limits
-
 from npubridge.ir.ops import is_weighted
-from npubridge.ir.program import Program
+from npubridge.ir.program import Program, upstream
 from npubridge.ir.tensor import QUANTIZED, Array, Tensor
 from npubridge.quantize.realize import Realized
 from npubridge.quantize.recipe import Recipe, Weights
@@ -27,11 +25,13 @@ class _Front:
         """Keep just these tensors from now on, and return the first one's values."""
         missing = [tensor for tensor in dict.fromkeys(needed) if tensor not in self.values]
         if missing:
-            copies = {t: replace(t, op="input", inputs=()) for t in self.values}
+            steps = upstream(missing, lambda t: t in self.values or t.is_constant)
+            read = dict.fromkeys(t for step in steps for t in step.inputs if t in self.values)
+            copies = {t: replace(t, op="input", inputs=()) for t in read}
             inputs = {str(index): copy for index, copy in enumerate(copies.values())}
             for tensor in missing:
                 copy_onto(tensor, copies)
-            feeds = zip(*self.values.values(), strict=True)
+            feeds = ([self.values[t][index] for t in read] for index in range(self.count))
             results = [
                 values for _, values in run_taps(inputs, [copies[t] for t in missing], feeds)
             ]
@@ -43,7 +43,7 @@ class _Front:
 def compensated_weights(
     program: Program, recipe: Recipe, feeds: Sequence[Feed], adapt: bool
 ) -> dict[Tensor, Weights]:
-    """Weights for every integer op whose codes the source did not fix.
+    """Weights for every integer op whose weights the source did not fix.
 
     With `adapt`, each also makes up for the error of the layers before it.
     """
@@ -51,21 +51,19 @@ def compensated_weights(
     feeds = feeds[: max(4, _HELD_ELEMENTS // max(tensor.size for tensor in tensors))]
     found: dict[Tensor, Weights] = {}
     floats = Realized(program, Recipe())
-    typed = Realized(program, replace(recipe, weights=found), ops=())
+    typed = Realized(program, replace(recipe, weights=found), ops=(), simulate=True)
     exact, rounded = (_Front(list(side.inputs.values()), feeds) for side in (floats, typed))
     last_readers = {operand: op for op in tensors for operand in op.operands}
     live = dict.fromkeys(tensor for tensor in program.inputs.values() if tensor in last_readers)
-    # The matrices are small: more threads only wait for each other, for long on a busy machine.
-    with threadpool_limits(1):
-        for op in program.ops():
-            is_free = is_weighted(op) and op.op != "conv_transpose" and op.inputs[1].steps is None
-            if is_free and recipe.types[op] in QUANTIZED:
-                x = typed.operand(op.inputs[0], recipe.types[op], op)
-                assert x.quant is not None
-                codes = rounded.advance([x, *(typed.twins[t] for t in live)])
-                needed = [floats.real(op.inputs[0]), *(floats.twins[t] for t in live)]
-                reals = exact.advance(needed) if adapt else None
-                found[op] = fitted_weights(op, recipe, x.quant, codes, reals)
-            typed.add(op)
-            live = {t: None for t in (*live, op) if last_readers.get(t, op) is not op}
+    for op in program.ops():
+        is_free = is_weighted(op) and op.op != "conv_transpose" and op.inputs[1].steps is None
+        if is_free and recipe.types[op] in QUANTIZED:
+            x = typed.operand(op.inputs[0], recipe.types[op], op)
+            assert x.quant is not None
+            quantized = rounded.advance([x, *(typed.typed[t] for t in live)])
+            needed = [floats.real(op.inputs[0]), *(floats.typed[t] for t in live)]
+            reals = exact.advance(needed) if adapt else None
+            found[op] = fitted_weights(op, recipe, x.quant, quantized, reals)
+        typed.add(op)
+        live = {t: None for t in (*live, op) if last_readers.get(t, op) is not op}
     return found

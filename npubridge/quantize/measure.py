@@ -56,7 +56,7 @@ def probe_errors(
 def layer_errors(
     typed: Realized, feeds: Sequence[Feed], demand: Mapping[Tensor, Interval]
 ) -> dict[Tensor, tuple[float, float]]:
-    """For each typed op, its ratio in dB with all the error before it, and from exact inputs.
+    """For each integer op, its ratio in dB with all the error before it, and from exact inputs.
 
     One graph holds the float ops, the typed ops and each typed op alone, and sums the errors.
     """
@@ -73,8 +73,8 @@ def layer_errors(
             return real
         return tap("mul", real, constant(factors[tensor].reshape((1,) * (tensor.rank - 1) + (-1,))))
 
-    def noise(op: Tensor, wanted: Tensor, twin: Tensor) -> Tensor:
-        got = casts.to(twin, FLOAT)
+    def noise(op: Tensor, wanted: Tensor, result: Tensor) -> Tensor:
+        got = casts.to(result, FLOAT)
         if op in factors:
             got = tap("mul", got, constant(1 / factors[op].reshape((1,) * (op.rank - 1) + (-1,))))
         return _energy(tap("sub", _clipped(got, demand[op]), wanted))
@@ -82,26 +82,30 @@ def layer_errors(
     measured, taps = [], []
     ops = program.ops()
     for index, op in enumerate(ops):
-        twin = typed.twins[op]
-        copy_onto(twin, chained)
-        if twin.quant is None or SPECS[op.op].moves_only or op.op == "pin":
+        result = typed.typed[op]
+        copy_onto(result, chained)
+        if result.quant is None or SPECS[op.op].moves_only or op.op == "pin":
             continue
         if index % math.ceil(len(ops) / _MAX_LAYERS):
             continue
         alone = {}
         for operand in op.operands:
-            given = typed.twins[operand]
+            given = typed.typed[operand]
             alone[given] = casts.to(stored(operand), given.quant or given.dtype)
-        copy_onto(twin, alone)
+        copy_onto(result, alone)
         wanted = _clipped(floats.real(op), demand[op])
-        taps += [_energy(wanted), noise(op, wanted, chained[twin]), noise(op, wanted, alone[twin])]
+        taps += [
+            _energy(wanted),
+            noise(op, wanted, chained[result]),
+            noise(op, wanted, alone[result]),
+        ]
         measured.append(op)
     if not measured:
         return {}
     runs = run_taps(floats.inputs, taps, feeds)
     sums = sum(np.concatenate(values, None, dtype=np.float64) for _, values in runs)
     return {
-        typed.twins[op]: (decibels(signal, accumulated), decibels(signal, own))
+        op: (decibels(signal, accumulated), decibels(signal, own))
         for op, (signal, accumulated, own) in zip(measured, np.reshape(sums, (-1, 3)), strict=True)
     }
 

@@ -61,7 +61,7 @@ def _natural(op: Tensor, kernels: Kernels) -> str:
 
 
 def keeps_source_weights(program: Program, dtype: str) -> list[bool]:
-    """For each op whose weights the source quantized, whether this type holds the same codes."""
+    """For each op whose weights the source quantized, whether this type holds the same values."""
     given = [
         op.inputs[1] for op in program.ops() if is_weighted(op) and op.inputs[1].steps is not None
     ]

@@ -1,4 +1,4 @@
-"""The range that each tensor's codes must span: what was seen, less what no reader tells apart."""
+"""The range that each tensor needs: what samples gave it, up to where its readers saturate."""
 
 import math
 from collections.abc import Mapping
@@ -14,6 +14,8 @@ from npubridge.quantize.statistics import Statistics
 from npubridge.targets.kernels import FLOAT
 
 _CLIP_STEPS = np.linspace(1.0, 0.25, 31)
+_WIDE_HEADROOM = 2.0  # int16 can spare a bit for values that no sample gave
+_NEVER_CUT = ("input", "rsqrt", "exp", "max")
 
 
 def keeps_order(op: Tensor) -> bool:
@@ -51,11 +53,15 @@ def demands(
             addends = op.inputs[1].value
             finite = addends[np.abs(addends) < 50] if math.isinf(high) else addends
             return low - float(addends.max()), high - float(finite.min(initial=0.0))
-        if op.op == "add" and seen and math.isinf(high):
+        if op.op == "add" and seen and math.isinf(high) and op.inputs[0] is not op.inputs[1]:
             # A mask that is computed at run time only has to push the sum below its floor.
-            other = op.inputs[tensor is op.inputs[0]]
-            if other in seen and other is not tensor:
-                return low - max(float(seen.highs(other).max()), 0.0), high
+            return low - max(_highest(op.inputs[tensor is op.inputs[0]], seen), 0.0), high
+        if op.op == "sub" and seen and tensor is not op.inputs[1] and op.inputs[1] in seen:
+            floor = low if low > op.attrs.get("clamp", UNBOUNDED)[0] else -math.inf
+            return floor + float(seen.lows(op.inputs[1]).min()), math.inf
+        if op.op == "exp" and seen and 0 < (top := float(seen.highs(op).max())) < math.inf:
+            # Below this, the result rounds to zero.
+            return math.log(top / (2**10 if is_coarse else 2**18)), math.inf
         first, last = SPECS[op.op].responds
         if tensor is op.inputs[0]:
             first, last = op.attrs.get("responds", (first, last))
@@ -63,6 +69,25 @@ def demands(
 
     for tensor in reversed(program.tensors()):
         found[tensor] = hull([of_reader(tensor, op) for op in tensor.readers] or [UNBOUNDED])
+    return found
+
+
+def _highest(x: Tensor, seen: Statistics) -> float:
+    if x in seen:
+        return float(seen.highs(x).max())
+    parts = (float(t.value.max()) if t.is_constant else _highest(t, seen) for t in x.inputs)
+    return max([x.attrs.get("value", -math.inf), *parts])
+
+
+def _headrooms(program: Program, types: Mapping[Tensor, str]) -> dict[Tensor, float]:
+    """A move keeps its input's scale, so that input must leave the room."""
+    found: dict[Tensor, float] = {}
+    for tensor in reversed(program.tensors()):
+        moved = (found[op] for op in tensor.readers if op.op in SPECS and SPECS[op.op].moves_only)
+        is_wide = types.get(tensor) == "int16" and all(
+            types.get(op, "int16") == "int16" for op in tensor.readers
+        )
+        found[tensor] = max([tensor.headroom, _WIDE_HEADROOM if is_wide else 1.0, *moved])
     return found
 
 
@@ -77,23 +102,30 @@ def observed_ranges(
     demand: Mapping[Tensor, Interval],
     factors: Mapping[Tensor, Array],
     caution: float | None = None,
+    types: Mapping[Tensor, str] = {},
 ) -> dict[Tensor, Interval]:
     """With `caution`, ranges are cut to where rounding costs more than that much clipping."""
     ranges: dict[Tensor, Interval] = {}
-    heads = _heads(program)
+    heads, headrooms = _heads(program), _headrooms(program, types)
     for tensor in program.tensors():
         if tensor.dtype != FLOAT:
             continue
         if tensor.op == "pin":
             ranges[tensor] = tensor.attrs["quant"].interval
+        elif tensor.op == "gather" and tensor.inputs[0].is_constant and tensor.inputs[0].size == 2:
+            # A mask has both of its values, whichever the samples gave it.
+            ranges[tensor] = clamped(implied(tensor.inputs[0], ranges.__getitem__), demand[tensor])
         elif tensor in seen:
             lows, highs = channel_extremes(tensor, seen, demand[tensor])
+            if (room := headrooms[tensor]) > 1:
+                limits = clamped(tensor.attrs.get("clamp", UNBOUNDED), demand[tensor])
+                lows, highs = np.clip(lows * room, *limits), np.clip(highs * room, *limits)
             if tensor in factors:
                 lows, highs = lows * factors[tensor], highs * factors[tensor]
             low, high = min(float(lows.min()), 0.0), max(float(highs.max()), 0.0)
             if not math.isfinite(high - low):
                 ranges[tensor] = UNBOUNDED
-            elif caution and tensor not in heads and tensor.op != "input":
+            elif caution and tensor not in heads and tensor.op not in _NEVER_CUT and room == 1:
                 count = tensor.size * seen.count
                 weight = caution * math.sqrt(count / highs.size) / count
                 ranges[tensor] = -_cut(-lows, -low, high, weight), _cut(highs, high, -low, weight)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from npubridge.ir.bounds import bounds
 from npubridge.ir.builder import Builder
 from npubridge.ir.ops import SPECS, Scales, is_weighted
 from npubridge.ir.ops.linear import is_depthwise
@@ -14,6 +15,7 @@ from npubridge.ir.tensor import QUANTIZED, UNBOUNDED, Array, Interval, Quant, Te
 from npubridge.layout.boundary import Casts, Port
 from npubridge.lowering.clamps import channel_affine
 from npubridge.quantize import weights
+from npubridge.quantize.guards import guarded, guarded_index
 from npubridge.quantize.recipe import Recipe, Weights
 from npubridge.quantize.scales import is_negligible_addend
 from npubridge.quantize.weights import at_least, covering
@@ -30,7 +32,7 @@ _MARGIN = 1.01
 
 
 class Realized:
-    """The typed twin of each tensor of a float program."""
+    """Each tensor of a float program, in the type that a recipe gives it."""
 
     def __init__(
         self,
@@ -38,11 +40,18 @@ class Realized:
         recipe: Recipe,
         ports: Mapping[str, Port] = {},
         ops: Iterable[Tensor] | None = None,
+        *,
+        simulate: bool = False,
     ) -> None:
-        """Inputs that `ports` does not name keep their type. With `ops`, `add` does the rest."""
-        self.program, self.recipe = program, recipe
+        """Inputs that `ports` does not name keep their type. With `ops`, `add` does the rest.
+
+        `simulate` computes int16 products in float, where LiteRT is 50 times faster.
+        """
+        self.program, self.recipe, self.simulate = program, recipe, simulate
+        self._states = {port.state: name for name, port in ports.items() if port.state}
+        self._rounded: set[Tensor] = set()  # the tensors that have any integer op before them
         self.casts = Casts()
-        self.twins: dict[Tensor, Tensor] = {}
+        self.typed: dict[Tensor, Tensor] = {}
         self.inputs: dict[str, Tensor] = {}
         self._halves: dict[Tensor, Tensor] = {}
         for name, tensor in program.inputs.items():
@@ -51,17 +60,19 @@ class Realized:
             if tensor.dtype == FLOAT and dtype in QUANTIZED:
                 quant = recipe.quants[tensor].as_type(dtype)
             typed = Tensor("input", tensor.shape, dtype, attrs=tensor.attrs, quant=quant)
-            self.inputs[name] = self.twins[tensor] = typed
+            self.inputs[name] = self.typed[tensor] = typed
         for op in program.ops() if ops is None else ops:
             self.add(op)
 
     def add(self, op: Tensor) -> None:
-        self.twins[op] = self._typed(op)
+        self.typed[op] = stored = self._typed(op)
+        if stored.quant or any(t in self._rounded or self.typed[t].quant for t in op.operands):
+            self._rounded.add(op)
 
     def real(self, tensor: Tensor) -> Tensor:
         """The stored tensor in float32, unless it holds indices or truth values."""
-        twin = self.twins.get(tensor, tensor)
-        return self.casts.to(twin, FLOAT, tensor.sources) if tensor.dtype == FLOAT else twin
+        stored = self.typed.get(tensor, tensor)
+        return self.casts.to(stored, FLOAT, tensor.sources) if tensor.dtype == FLOAT else stored
 
     def model(self, ports: Mapping[str, Port]) -> FileModel:
         """The file, with its outputs in the types of these ports."""
@@ -70,6 +81,9 @@ class Realized:
             dtype = ports[name].dtype
             if tensor.dtype == FLOAT and dtype in QUANTIZED:
                 outputs[name] = self.operand(tensor, dtype)
+                if name in self._states:  # A device copies its bytes to the input.
+                    quant = self.inputs[self._states[name]].quant
+                    outputs[name] = self.casts.to(outputs[name], quant or dtype, (name,))
             elif dtype == "float16":
                 outputs[name] = self.casts.to(self.real(tensor), dtype, (name,))
             else:
@@ -80,24 +94,24 @@ class Realized:
         """A real tensor in an integer type, at whichever scale is nearest to hand."""
         if tensor.is_constant:
             return _encoded(tensor.value, covering((tensor.value.min(), tensor.value.max()), dtype))
-        twin = self.twins[tensor]
-        if twin.quant is None or (twin.dtype == "int16" and dtype != "int16"):
+        stored = self.typed[tensor]
+        if stored.quant is None or (stored.dtype == "int16" and dtype != "int16"):
             planned = self.recipe.quants[tensor]
             is_planned = (planned.dtype == "int16") == (dtype == "int16")
             quant = planned.as_type(dtype) if is_planned else self._own(tensor, dtype)
         else:
-            quant = twin.quant.as_type(dtype)
-        return self.casts.to(twin, quant, reader.sources if reader else ())
+            quant = stored.quant.as_type(dtype)
+        return self.casts.to(stored, quant, reader.sources if reader else ())
 
     def _own(self, tensor: Tensor, dtype: str) -> Quant:
         return covering(self.recipe.ranges[tensor], dtype)
 
     def _exactly(self, tensor: Tensor, quant: Quant, reader: Tensor) -> Tensor:
         if tensor.dtype != FLOAT:
-            return self.twins.get(tensor, tensor)
+            return self.typed.get(tensor, tensor)
         if tensor.is_constant:
             return _encoded(tensor.value, quant)
-        return self.casts.to(self.twins[tensor], quant, reader.sources)
+        return self.casts.to(self.typed[tensor], quant, reader.sources)
 
     def _typed(self, op: Tensor) -> Tensor:
         dtype = self.recipe.types.get(op, FLOAT)
@@ -107,15 +121,22 @@ class Realized:
         if dtype == FLOAT:
             return self._in_float(op)
         if op.dtype != FLOAT:
-            return _twin(op, [self.operand(op.inputs[0], dtype, op)], None)
+            return _typed_like(op, [self.operand(op.inputs[0], dtype, op)], None)
         quant = self.recipe.quants[op]
         if is_negligible_addend(op, self.recipe.ranges, dtype):
             return self.operand(op.inputs[0], dtype, op)
-        if SPECS[op.op].scales is Scales.SAME:
+        if op.op == "gather" and op.inputs[0].is_constant and dtype == "int16":
+            # TFLite Micro has no int16 GATHER, and the table is half the size so.
+            narrow = covering(self.recipe.ranges[op], "int8")
+            rows = _typed_like(op, [self._exactly(t, narrow, op) for t in op.inputs], narrow)
+            return self.casts.to(rows, quant)
+        if SPECS[op.op].scales is Scales.SAME or op in self.recipe.tied:
             if len(op.inputs) == 1 and not op.attrs.get("value"):
                 x = self.operand(op.inputs[0], dtype, op)
-                return _twin(op, [x], x.quant)
-            return _twin(op, [self._exactly(tensor, quant, op) for tensor in op.inputs], quant)
+                return _typed_like(op, [x], x.quant)
+            return _typed_like(
+                op, [self._exactly(tensor, quant, op) for tensor in op.inputs], quant
+            )
         if is_weighted(op):
             x = self.operand(op.inputs[0], dtype, op)
             assert x.quant is not None
@@ -127,13 +148,17 @@ class Realized:
 
     def _in_float(self, op: Tensor) -> Tensor:
         inputs = [self.real(tensor) for tensor in op.inputs]
+        if (index := guarded_index(op)) is not None and not (x := op.inputs[index]).is_constant:
+            quant = self.typed[x].quant
+            if self.recipe.types and (quant or (x in self._rounded and bounds(x, 2)[0] <= 0)):
+                inputs[index] = guarded(op, x, inputs[index], quant)
         # Depthwise weights are few, and change their order as they are written.
-        if self.recipe.half_weights and not is_depthwise(op):
+        if self.recipe.has_half_weights(op) and not is_depthwise(op):
             inputs = [self._halved(tensor) for tensor in inputs]
         if is_weighted(op) and (op in self.recipe.factors or op.inputs[0] in self.recipe.factors):
             rows, bias = weights.stored_weights(op, self.recipe)
             inputs[1:] = constant(rows.reshape(op.inputs[1].shape)), constant(bias)
-        return self._clamped(op, _twin(op, inputs, None))
+        return self._clamped(op, _typed_like(op, inputs, None))
 
     def _halved(self, tensor: Tensor) -> Tensor:
         """A constant as float16 behind a DEQUANTIZE, if that can hold it."""
@@ -153,7 +178,16 @@ class Realized:
         limit = self.recipe.max_product_ratio if x.dtype == "uint8" else None
         floor = _MARGIN * x.quant.scale * float(given.scales.max()) / (limit or _MAX_CONV_RATIO)
         constants = weights.constants_of(given, op.inputs[1].shape, x.quant)
-        return self._clamped(op, _twin(op, [x, *constants], at_least(quant, floor)))
+        quant = at_least(quant, floor)
+        if self.simulate and x.dtype == "int16":
+            rows = given.quantized * given.scales[:, None]
+            real = (
+                constant(rows.reshape(op.inputs[1].shape)),
+                constant(given.bias.astype(np.float32)),
+            )
+            result = _typed_like(op, [self.casts.to(x, FLOAT), *real], None)
+            return self.casts.to(self._clamped(op, result), quant)
+        return self._clamped(op, _typed_like(op, [x, *constants], quant))
 
     def _gate(self, op: Tensor, dtype: str, quant: Quant) -> Tensor:
         """A gate needs the real value of its equalized input, which a depthwise op restores."""
@@ -168,7 +202,7 @@ class Realized:
         restored = self._weighted(
             affine, x, weights.rounded(affine, Recipe(), x.quant, inner), inner
         )
-        return restored if op.op == "add" else _twin(op, [restored], quant)
+        return restored if op.op == "add" else _typed_like(op, [restored], quant)
 
     def _free(self, op: Tensor, dtype: str, quant: Quant) -> Tensor:
         inputs = [
@@ -185,10 +219,13 @@ class Realized:
             quant = at_least(quant, _MARGIN * math.prod(scales) / limit)
         elif op.op == "matmul":
             quant = at_least(quant, _MARGIN * math.prod(scales) / _MAX_CONV_RATIO)
+            if self.simulate and dtype == "int16":
+                reals = [self.casts.to(tensor, FLOAT) for tensor in inputs]
+                return self.casts.to(_typed_like(op, reals, None), quant)
         elif op.op == "rsqrt":
-            # The kernels abort on a code below zero, and some on zero itself.
+            # The kernels abort on a value below zero, and some on zero itself.
             inputs = [_bounded(inputs[0], (scales[0], math.inf), op)]
-        return self._clamped(op, _twin(op, inputs, quant))
+        return self._clamped(op, _typed_like(op, inputs, quant))
 
     def _constant(self, op: Tensor, index: int, dtype: str) -> Tensor:
         tensor = op.inputs[index]
@@ -210,17 +247,17 @@ class Realized:
         floor = self.recipe.quants[op].scale * _MIN_ADDEND_RATIO if is_sum else 0.0
         return _encoded(values, at_least(quant, floor))
 
-    def _clamped(self, op: Tensor, twin: Tensor) -> Tensor:
+    def _clamped(self, op: Tensor, stored: Tensor) -> Tensor:
         """Finish whatever part of a clamp the fused activation and the range leave open."""
         if "clamp" not in op.attrs:
-            return twin
-        (low, high), fused = op.attrs["clamp"], written_clamp(op, twin.dtype)
-        twin.attrs = {**op.attrs, "clamp": fused}
-        first, last = twin.quant.interval if twin.quant else UNBOUNDED
-        slack = twin.quant.scale * 0.51 if twin.quant else 0.0
+            return stored
+        (low, high), fused = op.attrs["clamp"], written_clamp(op, stored.dtype)
+        stored.attrs = {**op.attrs, "clamp": fused}
+        first, last = stored.quant.interval if stored.quant else UNBOUNDED
+        slack = stored.quant.scale * 0.51 if stored.quant else 0.0
         low = low if max(first, fused[0]) < low - slack else -math.inf
         high = high if min(last, fused[1]) > high + slack else math.inf
-        return _bounded(twin, (low, high), op)
+        return _bounded(stored, (low, high), op)
 
 
 def is_gate(op: Tensor) -> bool:
@@ -232,7 +269,7 @@ def is_gate(op: Tensor) -> bool:
     return "responds" in product.attrs and product.inputs == (op.inputs[0], op)
 
 
-def _twin(op: Tensor, inputs: list[Tensor], quant: Quant | None) -> Tensor:
+def _typed_like(op: Tensor, inputs: list[Tensor], quant: Quant | None) -> Tensor:
     dtype = quant.dtype if quant else op.dtype
     return replace(op, dtype=dtype, inputs=tuple(inputs), quant=quant, _readers=None)
 

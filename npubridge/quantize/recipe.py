@@ -1,6 +1,6 @@
 """All that decides how a float program becomes a typed one."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from npubridge.ir.tensor import Array, Interval, Quant, Tensor
@@ -10,7 +10,7 @@ from npubridge.ir.tensor import Array, Interval, Quant, Tensor
 class Weights:
     """The quantized constants of a weighted op; the bias is still real."""
 
-    codes: Array
+    quantized: Array
     scales: Array  # one, or one for each output channel
     zero: int
     bias: Array
@@ -27,10 +27,20 @@ class Recipe:
     # Of the stored tensors.
     ranges: Mapping[Tensor, Interval] = field(default_factory=dict)
     quants: Mapping[Tensor, Quant] = field(default_factory=dict)
-    # Rounded with care; any others are rounded to the nearest code.
+    # Rounded with care; any others are rounded to the nearest step.
     weights: Mapping[Tensor, Weights] = field(default_factory=dict)
-    half_weights: bool = False
+    half_weights: bool = False  # of the ops that have no scheme of their own
     max_product_ratio: float | None = None
+    # Ops that keep their input's scale on this target, though TFLite does not ask for it.
+    tied: Collection[Tensor] = ()
+    weight_bits: int = 8
+
+    def has_half_weights(self, op: Tensor) -> bool:
+        return (
+            op.scheme.precision == "float16" and bool(self.types)
+            if op.scheme
+            else self.half_weights
+        )
 
 
 @dataclass(frozen=True)

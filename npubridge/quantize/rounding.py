@@ -26,17 +26,17 @@ _TRUST = 0.7  # the share of it that is applied, since rows of one sample repeat
 
 
 def fitted_weights(
-    op: Tensor, recipe: Recipe, x: Quant, codes: list[Array], exact: list[Array] | None
+    op: Tensor, recipe: Recipe, x: Quant, quantized: list[Array], exact: list[Array] | None
 ) -> Weights:
     """From each sample's input to the op. With the exact ones too, it makes up for their error."""
     rows, bias = weights.stored_weights(op, recipe)
     count, filters, parts = groups(op), len(rows), _parts(op)
-    places = _places(op, len(codes), min(_ROWS, _MAX_ELEMENTS // (rows.shape[1] * count)))
-    given = _patches(codes, places, parts, 1.0, x.zero)
+    places = _places(op, len(quantized), min(_ROWS, _MAX_ELEMENTS // (rows.shape[1] * count)))
+    given = _patches(quantized, places, parts, 1.0, x.zero)
     centred = given - given.mean(axis=1, keepdims=True)
     covariance = _shrunk(centred.swapaxes(1, 2) @ centred / given.shape[1], given.shape[1])
     # A bias error survives pooling, so the means are over every position.
-    wanted = got = _mean_patch(op, (each - np.float32(x.zero) for each in codes), parts)
+    wanted = got = _mean_patch(op, (each - np.float32(x.zero) for each in quantized), parts)
 
     # Weights are held as [parts, columns, filters of the part's group].
     split = (count, filters // count, -1, parts // count, op.inputs[0].shape[-1] // parts)
@@ -59,7 +59,7 @@ def fitted_weights(
             adapted = original + _TRUST * explained.astype(np.float32) @ original
     scales, zero = weights.weight_grid(op, as_rows(adapted), bias, x, recipe.quants[op])
     steps = np.repeat(np.broadcast_to(scales, filters).reshape(count, 1, -1), parts // count, 0)
-    low, high = weights.code_limits(x)
+    low, high = weights.weight_limits(x)
     whole = _round_in_turn(adapted / steps, _feedback(covariance), low - zero, high - zero)
     shift = wanted @ original - got @ (whole * steps)
     bias = bias + shift.reshape(count, -1, filters // count).sum(axis=1).ravel() * x.scale

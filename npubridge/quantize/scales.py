@@ -60,14 +60,14 @@ def plan_scales(
 ) -> dict[Tensor, Quant]:
     """The scale that each tensor should get; for a float one, where an integer op reads it."""
     tensors = [tensor for tensor in program.tensors() if tensor.dtype == FLOAT]
-    pinned = _pinned_downstream(tensors, types)
+    given = _source_scales(tensors, types)
     groups: dict[Tensor, _Group] = {}
     for tensor in tensors:
         readers = [types[reader] for reader in tensor.readers if types.get(reader) in QUANTIZED]
         dtype = types[tensor] if types.get(tensor) in QUANTIZED else next(iter(readers), "int8")
         if tensor not in ranges:
             continue
-        group = groups[tensor] = _Group(dtype, ranges[tensor], pinned.get(tensor))
+        group = groups[tensor] = _Group(dtype, ranges[tensor], given.get(tensor))
         if group.fixed and (group.fixed.dtype == "int16") == (dtype == "int16"):
             group.fixed = group.fixed.as_type(dtype)
         elif tensor.op != "pin":
@@ -82,20 +82,20 @@ def plan_scales(
     return {t: g.fixed or covering(g.interval, g.dtype, g.symmetric) for t, g in roots.items()}
 
 
-def _pinned_downstream(tensors: list[Tensor], types: Mapping[Tensor, str]) -> dict[Tensor, Quant]:
-    """Pins, and the tensors that are only ever seen through one scale that the source gave."""
-    pinned: dict[Tensor, Quant] = {}
+def _source_scales(tensors: list[Tensor], types: Mapping[Tensor, str]) -> dict[Tensor, Quant]:
+    """The tensors that have a scale from the source, or are only ever seen through one."""
+    given: dict[Tensor, Quant] = {}
     for tensor in reversed(tensors):
         wishes = {
-            pinned.get(reader) if reader.op == "pin" or keeps_order(reader) else None
+            given.get(reader) if reader.op == "pin" or keeps_order(reader) else None
             for reader in tensor.readers
         }
         if tensor.op == "pin":
             quant, dtype = tensor.attrs["quant"], types.get(tensor, "int16")
-            pinned[tensor] = quant if "int16" in (dtype, quant.dtype) else quant.as_type(dtype)
+            given[tensor] = quant if "int16" in (dtype, quant.dtype) else quant.as_type(dtype)
         elif len(wishes) == 1 and (wish := wishes.pop()):
-            pinned[tensor] = wish
-    return pinned
+            given[tensor] = wish
+    return given
 
 
 def _apply_kernel_rule(
@@ -109,8 +109,22 @@ def _apply_kernel_rule(
     elif spec.scales is Scales.SAME or is_negligible_addend(op, ranges, group.dtype):
         parts = [groups[t].root() for t in op.operands if t in groups]
         _tie(op, group, [part for part in dict.fromkeys(parts) if part.dtype == group.dtype])
+    elif op.op == "add" and (scores := _masked_scores(op, ranges)) in groups:
+        # At one scale, adding a mask's zeros rounds nothing.
+        if (part := groups[scores].root()).dtype == group.dtype and not part.fixed:
+            part.absorb(group)
     elif (clamp := op.attrs.get("clamp", UNBOUNDED)) != written_clamp(op, group.dtype):
         group.ceiling = clamp
+
+
+def _masked_scores(op: Tensor, ranges: Mapping[Tensor, Interval]) -> Tensor | None:
+    """The operand of a sum whose other operand is a looked-up mask."""
+    for scores, mask in (op.inputs, op.inputs[::-1]):
+        while mask.op in ("reshape", "transpose"):
+            mask = mask.inputs[0]
+        if mask.op == "gather" and mask.inputs[0].size == 2 and "clamp" not in op.attrs:
+            return scores if ranges[mask][1] == 0 and scores.has_one_reader else None
+    return None
 
 
 def _tie(op: Tensor, group: _Group, parts: list[_Group]) -> None:
@@ -120,8 +134,8 @@ def _tie(op: Tensor, group: _Group, parts: list[_Group]) -> None:
         return
     if group.fixed is None:
         # Parts with a scale of their own give it to the rest, if it spans them all.
-        given = [part.fixed for part in parts if part.fixed]
-        widest = max(given, key=lambda quant: quant.scale, default=None)
+        fixed = [part.fixed for part in parts if part.fixed]
+        widest = max(fixed, key=lambda quant: quant.scale, default=None)
         if widest and _within(group.interval, widest.interval, widest.scale):
             group.fixed = widest
     for part in parts:

@@ -3,22 +3,23 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from npubridge.ir.tensor import Array, Tensor
-
-HOLD_OUT = 4  # every fourth sample is held out
 
 
 @dataclass(frozen=True)
 class Statistics:
-    """Each row holds the extremes of some samples: sample i goes to row i modulo the row count."""
+    """Each row holds the extremes of some samples, which are all held out or all not."""
 
     columns: Mapping[Tensor, slice]  # one for each channel, or one in all
     peak_columns: Mapping[Tensor, int]  # of softmaxes: the lowest of their rows' peaks
     minima: Array
     maxima: Array
-    count: int
+    counts: Array  # of samples in each row
+    is_held_out: Array
+
+    @property
+    def count(self) -> int:
+        return int(self.counts.sum())
 
     def __contains__(self, tensor: Tensor) -> bool:
         return tensor in self.columns
@@ -33,6 +34,6 @@ class Statistics:
         return float(self.minima[:, self.peak_columns[softmax]].min())
 
     def without_held_out(self) -> "Statistics":
-        kept = np.arange(len(self.minima)) % HOLD_OUT != HOLD_OUT - 1
-        count = self.count - self.count // HOLD_OUT
-        return replace(self, minima=self.minima[kept], maxima=self.maxima[kept], count=count)
+        kept = ~self.is_held_out
+        fields = ("minima", "maxima", "counts", "is_held_out")
+        return replace(self, **{name: getattr(self, name)[kept] for name in fields})

@@ -13,7 +13,7 @@ _LARGEST = 1e38
 
 
 def covering(interval: Interval, dtype: str, symmetric: bool = False) -> Quant:
-    """The finest scale whose codes span the interval and zero."""
+    """The finest scale whose type spans the interval and zero."""
     low, high = max(min(interval[0], 0.0), -_LARGEST), min(max(interval[1], 0.0), _LARGEST)
     first, last = QUANTIZED[dtype]
     if high - low < _SMALLEST_SCALE:
@@ -45,7 +45,7 @@ def stored_weights(op: Tensor, recipe: Recipe) -> tuple[Array, Array]:
 
 
 def source_grid(weight: Tensor, dtype: str) -> tuple[Array, int] | None:
-    """The scales and zero point that keep the source's codes in this type, if there are any."""
+    """The scales and zero point that keep the source's quantized values in this type, if any."""
     if weight.steps is None:
         return None
     steps = np.broadcast_to(weight.steps, weight.shape).reshape(weight.shape[0], -1)
@@ -53,8 +53,8 @@ def source_grid(weight: Tensor, dtype: str) -> tuple[Array, int] | None:
     scales = steps.max(axis=1)
     if not ((steps == scales[:, None]) | (steps == 0)).all() or not scales.all():
         return None
-    codes = np.rint(weight.value.reshape(steps.shape) / scales[:, None])
-    low, high, is_uniform = int(codes.min()), int(codes.max()), (scales == scales[0]).all()
+    quantized = np.rint(weight.value.reshape(steps.shape) / scales[:, None])
+    low, high, is_uniform = int(quantized.min()), int(quantized.max()), (scales == scales[0]).all()
     scales = scales[:1] if is_uniform else scales
     if low >= -128 and high <= 127 and (dtype != "uint8" or is_uniform):
         return scales, 128 if dtype == "uint8" else 0
@@ -79,18 +79,18 @@ def weight_grid(op: Tensor, rows: Array, bias: Array, x: Quant, y: Quant) -> tup
     return np.maximum(peaks / 127, floor).astype(np.float32), 0
 
 
-def code_limits(x: Quant) -> tuple[int, int]:
+def weight_limits(x: Quant) -> tuple[int, int]:
     return (0, 255) if x.dtype == "uint8" else (-127, 127)
 
 
 def rounded(op: Tensor, recipe: Recipe, x: Quant, y: Quant) -> Weights:
     rows, bias = stored_weights(op, recipe)
     scales, zero = weight_grid(op, rows, bias, x, y)
-    codes = rows / scales[:, None]
-    np.rint(codes, out=codes)
+    quantized = rows / scales[:, None]
+    np.rint(quantized, out=quantized)
     if x.dtype == "uint8":
-        return Weights(np.clip(codes + zero, 0, 255).astype(np.uint8), scales, zero, bias)
-    return Weights(codes.astype(np.int8), scales, zero, bias)
+        return Weights(np.clip(quantized + zero, 0, 255).astype(np.uint8), scales, zero, bias)
+    return Weights(quantized.astype(np.int8), scales, zero, bias)
 
 
 def constants_of(weights: Weights, shape: tuple[int, ...], x: Quant) -> tuple[Tensor, Tensor]:
@@ -98,10 +98,10 @@ def constants_of(weights: Weights, shape: tuple[int, ...], x: Quant) -> tuple[Te
     scales, dtype = weights.scales, bias_type(x)
     bias_scales = np.float32(x.scale) * scales
     limit = 2 * _BIAS_LIMITS[dtype] - 1
-    codes = np.clip(np.rint(weights.bias.astype(np.float64) / bias_scales), -limit, limit)
-    weight_quant = Quant(weights.codes.dtype.name, float(scales[0]), weights.zero)
-    weight = constant(weights.codes.reshape(shape), weight_quant)
-    bias = constant(codes.astype(dtype), Quant(dtype, float(bias_scales[0])))
+    quantized = np.clip(np.rint(weights.bias.astype(np.float64) / bias_scales), -limit, limit)
+    weight_quant = Quant(weights.quantized.dtype.name, float(scales[0]), weights.zero)
+    weight = constant(weights.quantized.reshape(shape), weight_quant)
+    bias = constant(quantized.astype(dtype), Quant(dtype, float(bias_scales[0])))
     if len(scales) > 1:
         weight.channel_scales, bias.channel_scales = scales, bias_scales
     return weight, bias

@@ -1,5 +1,6 @@
 """Which kernel an op of the float graph will get, and what the target will say of it."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from npubridge.ir.ops import SPECS, Scales, is_weighted
@@ -9,6 +10,7 @@ from npubridge.targets.target import Target
 from npubridge.tflite.model import Operator, operator_of
 
 FLOAT = "float32"
+_PRESET_DEFAULTS = {"mixed": "int8", "dynamic": FLOAT}
 _FALLBACKS = {"int8": ("int8",), "uint8": ("uint8", "int8"), "int16": ("int16", "int8")}
 
 
@@ -20,59 +22,86 @@ def written_clamp(op: Tensor, dtype: str) -> Interval:
     """The tightest fused activation that holds the op's clamp. The range must do the rest."""
     low, high = op.attrs.get("clamp", UNBOUNDED)
     # With an activation, TRANSPOSE_CONV is too new for most compilers.
-    if op.op == "conv_transpose" and dtype in ("int8", "uint8"):
+    if SPECS[op.op].saturates or (op.op == "conv_transpose" and dtype in ("int8", "uint8")):
         return UNBOUNDED
     holding = [each for each in ACTIVATIONS if each[0] <= low and high <= each[1]]
     return min(holding, key=lambda each: (each[0] != low, each[1] - each[0]), default=UNBOUNDED)
 
 
 class Kernels:
-    """One target at one precision. Scales are not known yet, so harmless ones stand in."""
+    """One target, and the precision of the ops that have no scheme of their own.
 
-    def __init__(self, target: Target, precision: str) -> None:
+    Scales are not known yet, so harmless ones stand in.
+    """
+
+    def __init__(self, target: Target, precision: str, others: Collection[str] = ()) -> None:
+        """`precision` may be a preset. `others` are the precisions that single ops were given."""
         self.target, self.precision = target, precision
-        self.quantized = precision in QUANTIZED
+        self.default = _PRESET_DEFAULTS.get(precision, precision)
+        self.quantized = any(each in QUANTIZED for each in (self.default, *others))
         self._verdicts: dict[tuple[Tensor, str], bool] = {}
-        x = Tensor("input", (1, 1, 1, 1))
-        # XNNPACK leaves all of int16 to the builtin kernels; no rewrite changes that.
-        self._takes_precision = self._accepts(Tensor("add", x.shape, FLOAT, (x, x)), self._native)
+        self._sum = Tensor("add", (1, 1, 1, 1), FLOAT, (Tensor("input", (1, 1, 1, 1)),) * 2)
 
     @property
-    def _native(self) -> str:
-        return self.precision if self.quantized else FLOAT
+    def wider(self) -> str | None:
+        """The type that mixed precision raises ops to."""
+        usable = (t for t in (FLOAT, "int16") if t in self.target.precisions and self.runs(t))
+        return next((dtype for dtype in usable if dtype != self.default), None)
+
+    def runs(self, dtype: str) -> bool:
+        """XNNPACK, for one, leaves all of int16 to the builtin kernels; no rewrite changes that."""
+        return self._accepts(self._sum, dtype)
+
+    def precision_of(self, op: Tensor) -> str:
+        return op.scheme.precision if op.scheme else self.default
+
+    def is_integer(self, op: Tensor) -> bool:
+        return self.precision_of(op) in QUANTIZED
 
     def compute_type(self, op: Tensor) -> str:
-        """The precision itself where there is a kernel for it, or else the next best type."""
-        if not self.quantized or not reads_reals(op):
+        """The op's precision where there is a kernel for it, or else the next best type."""
+        if not self.is_integer(op) or not reads_reals(op):
             return FLOAT
-        types = [dtype for dtype in _FALLBACKS[self.precision] if self._has_kernel(op, dtype)]
-        if self._takes_precision and (taken := [t for t in types if self._accepts(op, t)]):
-            return taken[0]
-        return next((t for t in types if self.precision != "int16" or t == "int16"), FLOAT)
+        precision = self.precision_of(op)
+        types = [dtype for dtype in _FALLBACKS[precision] if self._has_kernel(op, dtype)]
+        if self.runs(precision) and (accepted := [t for t in types if self._accepts(op, t)]):
+            return accepted[0]
+        return next((t for t in types if precision != "int16" or t == "int16"), FLOAT)
 
     def fits(self, op: Tensor) -> bool:
         """Whether the op runs on the accelerator, at the width asked for."""
         if max(op.rank, op.inputs[0].rank) > MAX_RANK and op.op != "reshape":
             return False
-        if not self.quantized or not reads_reals(op):
+        if not self.is_integer(op) or not reads_reals(op):
             return self._accepts(op, FLOAT)
+        precision = self.precision_of(op)
         return any(
-            self._has_kernel(op, dtype) and (not self._takes_precision or self._accepts(op, dtype))
-            for dtype in _FALLBACKS[self.precision]
-            if (dtype == "int16") == (self.precision == "int16")
+            self._has_kernel(op, dtype) and (not self.runs(precision) or self._accepts(op, dtype))
+            for dtype in _FALLBACKS[precision]
+            # A product of two activations has no other form, so it may be narrower than asked.
+            if (dtype == "int16") == (precision == "int16") or op.op == "matmul"
         )
+
+    def runs_in(self, op: Tensor, dtype: str) -> bool:
+        return (dtype == FLOAT or self._has_kernel(op, dtype)) and self._accepts(op, dtype)
+
+    def may_fit(self, op: Tensor) -> bool:
+        """Whether the op fits, or only lacks the evidence that it does."""
+        refusal = self.target._refusal(_probe(op, self.compute_type(op)))
+        return refusal is None or refusal.uncertain
 
     def spoils_file(self, op: Tensor) -> bool:
         """Whether the target's compiler would reject the file even with the op on the CPU."""
-        return SPECS[op.op].encode is not None and op.op != "clip" and self._is_too_new(op, FLOAT)
+        return SPECS[op.op].encode is not None and op.op != "clip" and self._cannot_run(op, FLOAT)
 
     def _has_kernel(self, op: Tensor, dtype: str) -> bool:
         if dtype == "int16" and op.op == "clip" and op.attrs["low"] < 0:
             return False  # RELU_N1_TO_1 exists in int16 only as a fused activation
-        return dtype in SPECS[op.op].kernels and not self._is_too_new(op, dtype)
+        return dtype in SPECS[op.op].kernels and not self._cannot_run(op, dtype)
 
-    def _is_too_new(self, op: Tensor, dtype: str) -> bool:
-        return bool(self.target.newest_runtime) and self.target._is_too_new(_probe(op, dtype))
+    def _cannot_run(self, op: Tensor, dtype: str) -> bool:
+        target = self.target
+        return bool(target.newest_runtime or target._cpu) and not target._can_run(_probe(op, dtype))
 
     def _accepts(self, op: Tensor, dtype: str) -> bool:
         if (op, dtype) not in self._verdicts:

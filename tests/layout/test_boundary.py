@@ -78,7 +78,7 @@ def test_indices_keep_their_type():
     net = Net()
     model = net.model(net.ArgMax(net.input(1, 5, 2, 2), axis=1))
     feed = {"x": np.arange(20, dtype=np.float32).reshape(1, 5, 2, 2) % 7}
-    assert ports(quantized(model, feeds=[feed]), "dtype") == ["int8", "int64"]
+    assert ports(quantized(model, feeds=[feed], fresh=[feed]), "dtype") == ["int8", "int64"]
 
 
 @pytest.mark.parametrize("argument", [{"io_layout": {"c": "nhwc"}}, {"io_dtype": {"c": "int8"}}])

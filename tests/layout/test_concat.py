@@ -60,7 +60,7 @@ def test_parts_may_be_inputs_constants_and_repeats(target, precision):
 def test_any_number_of_parts(count, joins):
     net = Net()
     model = net.model(net.Concat(*(net.input(1, 2, 3, 4) for _ in range(count)), axis=1))
-    assert op_counts(on_npu(model, "xnnpack", count=2))["CONCATENATION"] == joins
+    assert op_counts(on_npu(model, "xnnpack"))["CONCATENATION"] == joins
 
 
 def test_private_parts_need_no_requantize():

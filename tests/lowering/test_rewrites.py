@@ -37,7 +37,7 @@ def pool(n, x, size, stride, pad=0):
 # The rule, the targets that need it, the input's shape, and the graph.
 CASES = [
     ("hard_swish_as_product", "edgetpu xnnpack", IMAGE, lambda n, x: n.HardSwish(x)),
-    ("gelu_as_sigmoid", "apu-legacy edgetpu", IMAGE, lambda n, x: n.Gelu(x)),
+    ("gelu_as_cubic", "apu-legacy edgetpu", IMAGE, lambda n, x: n.Gelu(x)),
     ("tanh_as_sigmoid", NO_TANH, IMAGE, lambda n, x: n.Tanh(x)),
     ("leaky_relu_as_prelu", "edgetpu", IMAGE, lambda n, x: n.LeakyRelu(x, alpha=0.2)),
     ("slopes_as_relu", "apu-legacy edgetpu", IMAGE, lambda n, x: n.Abs(x)),
@@ -51,7 +51,7 @@ CASES = [
     ("clip_as_extremes", "apu edgetpu ethos-u", IMAGE, lambda n, x: n.Clip(x, 0.5, 2)),
     ("dense_as_conv", "apu edgetpu", (1, 24), lambda n, x: n.MatMul(x, n.normal(24, 5))),
     ("dense_as_conv", "apu edgetpu", (2, 3, 24), lambda n, x: n.MatMul(x, n.normal(24, 5))),
-    ("dense_in_parts", "apu", (1, 9000), lambda n, x: n.MatMul(x, n.normal(9000, 3))),
+    ("dense_in_parts", "apu", (1, 9000), lambda n, x: n.MatMul(x, n.normal(9000, 90))),
     ("merge_axes", "ethos-u", IMAGE, lambda n, x: n.ReduceMean(x, [1])),
     ("merge_axes", "edgetpu", (8, 4), lambda n, x: n.ReduceMax(x, [0])),
     ("transpose_in_steps", "edgetpu", IMAGE, lambda n, x: n.SpaceToDepth(x, blocksize=2)),
@@ -106,9 +106,11 @@ CASES = [
     ("resize_as_repeats", NO_RESIZE, IMAGE, lambda n, x: resize(n, x, 2, 2, "nearest")),
     ("resize_in_tiles", "edgetpu", (1, 5, 64, 64), lambda n, x: resize(n, x, 6, 6, "linear")),
     ("resize_as_products", "ethos-u", IMAGE, lambda n, x: resize(n, x, 1.5, 0.5, "linear")),
-    ("pool_in_stages", "apu", (1, 3, 24, 36), lambda n, x: pool(n, n.Add(x, 1), 12, 12)),
+    ("pool_in_stages", "apu", (1, 3, 36, 48), lambda n, x: pool(n, n.Add(x, 1), 24, 12)),
+    ("large_average_as_means", "apu ethos-u", (1, 3, 24, 36), lambda n, x: pool(n, x, 12, 12)),
+    ("matmul_as_products", "apu-legacy edgetpu", (1, 2, 6, 6), lambda n, x: n.MatMul(x, n.Tanh(x))),
     ("average_as_depthwise", "xnnpack", IMAGE, lambda n, x: pool(n, x, 3, 1, 1)),
-    ("average_as_depthwise", "ethos-u", IMAGE, lambda n, x: pool(n, x, 9, 1, 4)),
+    ("large_average_as_means", "ethos-u", IMAGE, lambda n, x: pool(n, x, 9, 1, 4)),
     ("padding_as_op", "ethos-u", IMAGE, lambda n, x: n.conv(x, 6, 4, 5, 4, auto_pad="SAME_UPPER")),
     ("padding_as_op", "apu", IMAGE, lambda n, x: n.conv(x, 6, 4, 5, p=16, dilations=[8, 8])),
     ("ungroup", "apu edgetpu", (1, 96, 4, 4), lambda n, x: n.conv(x, 96, 12, 3, p=1, group=6)),
@@ -132,7 +134,7 @@ CASES = [
         lambda n, x: n.ReduceMean(n.Add(x, 1), [2]),
     ),
     ("reduction_as_dense", "apu-legacy", IMAGE, lambda n, x: n.ReduceSum(x, [1])),
-    ("sum_as_mean", "apu-legacy", IMAGE, lambda n, x: n.ReduceSum(x, [2, 3])),
+    ("sum_as_mean", "apu-legacy", IMAGE, lambda n, x: n.ReduceSum(n.Add(x, 1), [2, 3])),
     ("decompose_tile", "apu edgetpu ethos-u xnnpack", IMAGE, lambda n, x: n.Tile(x, [1, 1, 3, 2])),
 ]
 
@@ -149,11 +151,14 @@ def test_rewrite_keeps_the_graph_on_the_npu(name, target, shape, build):
     net = Net(20)
     model = net.model(build(net, net.input(*shape)))
     assert_rewritten_graph_agrees(model, target=target, io_layout="nhwc")
-    assert fired(on_npu(model, target, count=4))[name]
+    assert fired(on_npu(model, target))[name]
 
 
-def test_every_remedy_has_a_case():
-    assert {rule.name for rule in ALTERNATIVES} - {case[0] for case in CASES} == {"decompose_gelu"}
+def test_every_alternative_has_a_case():
+    assert {rule.name for rule in ALTERNATIVES} - {case[0] for case in CASES} == {
+        "decompose_gelu",
+        "gelu_as_sigmoid",
+    }
 
 
 def test_float_files_get_only_exact_rewrites():

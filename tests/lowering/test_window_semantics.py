@@ -27,7 +27,7 @@ def test_padding_never_wins_a_max_pool(target):
     net = Net()
     y = net.MaxPool(net.input(1, 1, 4, 4), kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
     feed = {"x": np.arange(-16, 0, dtype=np.float32).reshape(1, 1, 4, 4)}
-    result = quantized(net.model(y), target, feeds=[feed], strict=True)
+    result = quantized(net.model(y), target, feeds=[feed], fresh=[feed], strict=True)
     np.testing.assert_allclose(result.run(feed)[y].ravel(), [-11, -9, -3, -1], atol=0.04)
 
 

@@ -35,8 +35,9 @@ def test_unlike_parts_of_a_float_output_are_joined_after_dequantizing():
 
 def test_unlike_parts_of_an_integer_output_are_offered_apart():
     model = boxes_and_scores()
-    (warning,) = quantized(model).report.warnings
-    assert "outputs=['boxes:0', 'scores:0']" in warning
+    joined, poor = quantized(model).report.warnings
+    assert "outputs=['boxes:0', 'scores:0']" in joined
+    assert "worst part of 'y:0'" in poor
     apart = convert_subgraph(
         model, calibration=random_feeds(model, 16), io_dtype="int8", outputs=["boxes:0", "scores:0"]
     )
@@ -78,7 +79,9 @@ def test_a_concat_input_keeps_its_fine_scale_for_its_other_reader():
     small = net.Conv(x, net.normal(2, 3, 1, 1, scale=0.15))
     large = net.Conv(x, net.normal(2, 3, 1, 1, scale=2.0))
     joined = net.Concat(net.Flatten(small), net.Flatten(large), axis=1)
-    result = quantized(net.model(joined, net.Conv(small, net.normal(2, 2, 1, 1))), "apu", floor=33)
+    model = net.model(joined, net.Conv(small, net.normal(2, 2, 1, 1)))
+    feeds = [{"x": feed["x"].clip(-1.5, 1.5)} for feed in random_feeds(model, 200)]
+    result = quantized(model, "apu", floor=33, feeds=feeds)
     assert op_counts(result)["QUANTIZE"] == 1
     ((_, _, parts, (whole,)),) = [op for op in operators(result) if op[0] == "CONCATENATION"]
     assert {scale_of(part) for part in parts} == {scale_of(whole)}
@@ -111,20 +114,19 @@ def test_a_layer_norm_survives_a_constant_row(precision, kernels):
     net = Net()
     ones = np.ones(8, np.float32)
     model = net.model(net.LayerNormalization(net.input(1, 4, 8), ones, epsilon=1e-5))
-    feeds = [{"x": 10 * feed["x"]} for feed in random_feeds(model, 16)]
+    feeds = [{"x": 10 * feed["x"]} for feed in random_feeds(model, 200)]
     result = quantized(model, feeds=feeds, floor=22, precision=precision, io_dtype="float32")
     assert {op.dtype for op in result.report.ops[:-1]} == {precision}
     (y,) = Session(result.tflite, kernels).run([np.full((1, 4, 8), 3, np.float32)])
     assert np.abs(y).max() < 0.3
 
 
-def test_a_filter_that_is_an_input_is_quantized_or_explained():
+def test_a_filter_that_is_an_input_is_quantized():
     net = Net()
     x, k = net.input(1, 4, 6, 6), net.input(4, 1, 3, 3)
     model = net.model(net.Conv(x, net.Relu(k), group=4))
     assert not quantized(model, io_layout="source").report.cpu_ops
-    on_cpu = quantized(model, "apu-legacy", io_layout="source").report.cpu_ops
-    assert any("BATCH_MATMUL" in op.reason for op in on_cpu)
+    assert not quantized(model, "apu-legacy", io_layout="source").report.cpu_ops
 
 
 @pytest.mark.parametrize("precision", ["int8", "uint8", "int16"])

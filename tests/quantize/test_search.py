@@ -24,6 +24,17 @@ def unseen_snr(model, target="xnnpack", **options):
     return worst_snr(result, model, random_feeds(model, 16, seed=2)), result
 
 
+def plain_snr(model, monkeypatch):
+    monkeypatch.setattr("npubridge.pipeline.recipes._RESCUE_BELOW_DB", -999)
+    return unseen_snr(model, effort="fast")[0]
+
+
+def test_a_fast_conversion_equalizes_rather_than_give_noise(monkeypatch):
+    rescued, result = unseen_snr(uneven("Swish"), effort="fast")
+    assert kept(result)
+    assert rescued > 25 > 10 > plain_snr(uneven("Swish"), monkeypatch)
+
+
 def kept(result):
     return {step.name for step in result.report.steps if step.kept}
 
@@ -37,11 +48,10 @@ def kept(result):
         ("Swish", "equalization through swish"),
     ],
 )
-def test_equalization_recovers_narrow_channels(activation, step):
-    plain, _ = unseen_snr(uneven(activation), effort="fast")
+def test_equalization_recovers_narrow_channels(activation, step, monkeypatch):
     better, result = unseen_snr(uneven(activation))
     assert step in kept(result)
-    assert better > plain + 6
+    assert better > plain_snr(uneven(activation), monkeypatch) + 6
     assert not result.report.cpu_ops
 
 

@@ -61,7 +61,7 @@ def test_hard_swish_and_leaky_relu_stay_on_the_npu(target, builtins):
 def test_large_mean_goes_in_stages():
     net = Net()
     model = net.model(net.conv(net.GlobalAveragePool(net.input(1, 3, 256, 128)), 3, 4))
-    assert op_counts(on_npu(model, "edgetpu", count=2)) == {"MEAN": 2, "CONV_2D": 1}
+    assert op_counts(on_npu(model, "edgetpu")) == {"MEAN": 2, "CONV_2D": 1}
 
 
 def test_large_resize_goes_in_tiles():
@@ -69,7 +69,7 @@ def test_large_resize_goes_in_tiles():
     model = net.model(
         net.Resize(net.input(1, 32, 128, 128), "", "", [1, 32, 256, 256], mode="linear")
     )
-    counts = op_counts(on_npu(model, "edgetpu", count=1))
+    counts = op_counts(on_npu(model, "edgetpu"))
     assert counts == {"SLICE": 4, "RESIZE_BILINEAR": 4, "CONCATENATION": 1}
 
 

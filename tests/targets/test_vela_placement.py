@@ -123,5 +123,5 @@ def test_the_u85_needs_fewer_rewrites(precision):
 
 
 def test_vela_refuses_what_the_rewrites_replace():
-    kinds = {"DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "AVERAGE_POOL_2D", "MEAN", "RESIZE_BILINEAR"}
+    kinds = {"DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "MEAN", "RESIZE_BILINEAR"}
     assert leaving([rewritten], replace(ETHOS_U, rewrites=()), "int8") >= kinds

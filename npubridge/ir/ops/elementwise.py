@@ -63,10 +63,14 @@ def _sigmoid(x: Array) -> Array:
 
 def _erf(x: Array) -> Array:
     t = 1 / (1 + ERF_RATE * np.abs(x.astype(np.float64)))
-    return np.asarray(np.sign(x) * (1 - np.polyval(ERF_SERIES, t) * np.exp(-x * x)))
+    series = ERF_SERIES[0] * t
+    for coefficient in ERF_SERIES[1:-1]:
+        series += coefficient
+        series *= t
+    return np.asarray(np.copysign(1 - series * np.exp(-x * x), x))
 
 
-def _gelu(x: Array, approximate: bool) -> Array:
+def _gelu(x: Array, approximate: bool, **_: object) -> Array:
     if approximate:
         return np.asarray(x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x)))
     return np.asarray(0.5 * x * (1 + _erf(x / math.sqrt(2))))
@@ -133,8 +137,8 @@ for _name in ("sin", "cos", "floor", "ceil", "round", "sign"):
 _define("sqrt", np.sqrt, "SQRT")
 _define("log", np.log, "LOG")
 _define("abs", np.abs, "ABS", {"int8": 2, "int16": 3})
-_define("exp", np.exp, "EXP", {"int8": 2, "int16": 2})
-_define("rsqrt", lambda x: 1 / np.sqrt(x), "RSQRT", {"int8": 2, "int16": 3})
+_define("exp", _bare(np.exp), "EXP", {"int8": 2, "int16": 2}, saturates=True)
+_define("rsqrt", _bare(lambda x: 1 / np.sqrt(x)), "RSQRT", {"int8": 2, "int16": 3}, saturates=True)
 _define("erf", _erf, None)
 
 # `responds` ends where the output is within half a step of its limit.
@@ -157,7 +161,9 @@ _define(
 _define(
     "gelu",
     _gelu,
-    lambda op: Builtin("GELU", op.inputs, version(op), "GeluOptions", op.attrs),
+    lambda op: Builtin(
+        "GELU", op.inputs, version(op), "GeluOptions", {"approximate": op.attrs["approximate"]}
+    ),
     {"uint8": 2, "int8": 2},
     responds=(-3.8, math.inf),
 )

@@ -148,18 +148,23 @@ define(
 )
 
 
-def _multiplied(left: Shape, right: Shape, transposed: bool) -> Shape:
+def _multiplied(left: Shape, right: Shape, transposed: bool, **_: object) -> Shape:
     inner, columns = right[-2:][::-1] if transposed else right[-2:]
     require(left[-1] == inner, f"matrices {list(left)} and {list(right)} cannot be multiplied")
     return (*broadcast_shape(left[:-2], right[:-2]), left[-2], columns)
 
 
-# `transposed` is said of the right operand.
+def _matmul(left: Array, right: Array, transposed: bool, **_: object) -> Array:
+    return np.asarray(left @ (right.swapaxes(-1, -2) if transposed else right))
+
+
+# `transposed` is said of the right operand. `knee`, where the left one is a softmax, asks for
+# the probabilities below it to be held in a tensor of their own.
 define(
     OpSpec(
         "matmul",
         _multiplied,
-        lambda left, right, transposed: left @ (right.swapaxes(-1, -2) if transposed else right),
+        _matmul,
         Layout.FIXED,
         lambda op: Builtin(
             "BATCH_MATMUL",

@@ -146,10 +146,18 @@ define(
 )
 
 
-def _normalize(x: Array, axes: Shape, epsilon: float, centre: bool) -> Array:
+def _normalize(
+    x: Array, *metric: Array, axes: Shape, epsilon: float, centre: bool, **_: object
+) -> Array:
     centred = x - x.mean(axes, keepdims=True) if centre else x
-    return np.asarray(centred / np.sqrt(np.square(centred).mean(axes, keepdims=True) + epsilon))
+    variance = np.square(centred).mean(axes, keepdims=True)
+    if metric:
+        directions, signs = metric
+        variance = variance + np.square(x @ directions.T) @ signs[:, None] / x.shape[-1]
+    return np.asarray(centred / np.sqrt(np.maximum(variance, 0) + epsilon))
 
 
-# The core of layer, group, instance and RMS normalization.
+# The core of layer, group, instance and RMS normalization. Where x is stored in another basis,
+# two more operands, directions and signs, add what its squared length lacks in that basis.
+# `spread` is the lowest and highest root mean square that samples gave, and asks for two passes.
 define(OpSpec("normalize", same_shape, _normalize, Layout.ANY))

@@ -54,6 +54,7 @@ class OpSpec:
     dtype: Callable[[Sequence[Tensor], Mapping[str, Any]], str] = lambda inputs, _: inputs[0].dtype
     moves_only: bool = False  # every output element is a copy of an input element
     takes_clamp: bool = False  # has a fused activation
+    saturates: bool = False  # has none, but its integer range can stand in for a clamp
     responds: Interval = UNBOUNDED  # outside it, the output no longer changes with the input
     macs: Callable[[Tensor], int] = lambda _: 0
 

@@ -1,0 +1,124 @@
+"""Finding residual streams: sets of tensors that can all be stored in another basis.
+
+A stream is what sums and moves connect to the input of a norm. Weights write to it and read from
+it, and so absorb the change. Where any other op does, a dense layer is put between.
+"""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from npubridge.ir.builder import Builder
+from npubridge.ir.matching import constant_operand, keeps_last_axis, mixes_channels, per_channel
+from npubridge.ir.program import Program
+from npubridge.ir.tensor import Array, Tensor
+
+
+def carriers(op: Tensor) -> list[Tensor] | None:
+    """The operands whose basis is also the op's; None if the op depends on the basis."""
+    last, depth = op.rank - 1, op.shape[-1:]
+    wide = [x for x in op.operands if x.shape[-1:] == depth]
+    if op.dtype != "float32" or not wide:
+        return None
+    match op.op:
+        case "add" | "sub":
+            passes = len(wide) == len(op.operands)
+        case "mul":
+            passes = sorted(x.shape[-1] for x in op.inputs) == [1, *depth]
+        case "view":
+            passes = keeps_last_axis(op)
+        case "take" | "concat":
+            passes = op.attrs["axis"] != last
+        case "gather":
+            passes = op.attrs["axis"] != op.inputs[0].rank - 1 and wide == [op.inputs[0]]
+        case "mean" | "sum":
+            passes = last not in op.attrs["axes"]
+        case "roll":
+            passes = not op.attrs["shifts"][-1]
+        case "pad":
+            passes = not op.attrs["value"]
+        case _:
+            passes = op.op in ("slice", "tile")
+    return wide if passes else None
+
+
+def is_table(op: Tensor) -> bool:
+    """Whether an op looks rows up in a constant."""
+    table = op.inputs[0] if op.op == "gather" else None
+    return bool(table and table.is_constant and op.attrs["axis"] != table.rank - 1)
+
+
+def is_dense(op: Tensor) -> bool:
+    return mixes_channels(op) and op.inputs[1].steps is None
+
+
+def _is_used_by_weights(x: Tensor) -> bool:
+    return all(
+        is_dense(op)
+        or (
+            op.op != "output"
+            and carriers(op) == [x]
+            and op.op not in ("add", "sub")
+            and _is_used_by_weights(op)
+        )
+        for op in x.readers
+    )
+
+
+def _dense_after(b: Builder, x: Tensor, factors: Array, bias: Array) -> Tensor:
+    b._sources = x.sources
+    weight = np.diag(np.broadcast_to(factors, x.shape[-1:]))
+    return b.op("dense", x, b.constant(weight), b.constant(np.broadcast_to(bias, x.shape[-1:])))
+
+
+def _rewire(program: Program, readers: Collection[Tensor], old: Tensor, new: Tensor) -> Program:
+    """Make some readers of a tensor read another, which may be computed from the first."""
+    for reader in readers:
+        reader.inputs = tuple(new if x is old else x for x in reader.inputs)
+    return program.relinked()
+
+
+def close_norm(program: Program, norm: Tensor) -> None:
+    """Let only weights read a norm. Its gain and offset become a dense layer where others do."""
+    if _is_used_by_weights(norm):
+        return
+    b, x, factors, bias = Builder(), norm, np.ones(1), np.zeros(1)
+    while x.has_one_reader and (op := x.readers[0]).op in ("mul", "add"):
+        if (values := per_channel(constant_operand(op, op.op))) is None:
+            break
+        x, bias = op, bias * values if op.op == "mul" else bias + values
+        factors = factors * values if op.op == "mul" else factors
+    others = []
+    for op in x.readers:
+        if op.op == "dense" and is_dense(op):
+            _, weight, own = op.inputs
+            shifted = own.value + weight.value @ np.broadcast_to(bias, x.shape[-1:])
+            op.inputs = norm, b.constant(weight.value * factors), b.constant(shifted)
+        else:
+            others.append(op)
+    _rewire(program, others, x, _dense_after(b, norm, factors, bias))
+
+
+def closed_stream(program: Program, norm: Tensor, norms: Collection[Tensor]) -> list[Tensor]:
+    """The stream that a norm reads. After this, only weights and norms stand at its edges."""
+    b, members, pending = Builder(), dict[Tensor, None](), [norm.inputs[0]]
+    while pending:
+        if (x := pending.pop()) in members:
+            continue
+        members[x] = None
+        pending += carriers(x) or []
+        pending += [op for op in x.readers if op.op != "output" and x in (carriers(op) or ())]
+    for x in list(members):
+        inside = [
+            op
+            for op in x.readers
+            if op in norms or is_dense(op) or (op in members and x in (carriers(op) or ()))
+        ]
+        if carriers(x) is None and not is_dense(x) and not is_table(x):
+            del members[x]
+            entry = _dense_after(b, x, np.ones(1), np.zeros(1))
+            members[entry] = None
+            _rewire(program, [op for op in inside if not is_dense(op)], x, entry)
+        elif outside := [op for op in x.readers if op not in inside]:
+            _rewire(program, outside, x, _dense_after(b, x, np.ones(1), np.zeros(1)))
+    return list(members)

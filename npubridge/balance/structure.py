@@ -1,0 +1,66 @@
+"""Finding attention and feed-forward layers by what they compute."""
+
+from dataclasses import dataclass
+
+from npubridge.ir.matching import is_pointwise_on_one_tensor, private
+from npubridge.ir.program import Program
+from npubridge.ir.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Attention:
+    """softmax(scores + masks) @ values, where the scores are a product of queries and keys."""
+
+    product: Tensor
+    scores: Tensor | None  # None where other ops stand between it and the softmax
+    between: tuple[Tensor, ...] = ()  # from the scores to the softmax's input
+
+    @property
+    def softmax(self) -> Tensor:
+        return self.product.inputs[0]
+
+    @property
+    def heads(self) -> int:
+        return self.product.shape[-3] if self.product.rank > 2 else 1
+
+
+def attentions(program: Program) -> list[Attention]:
+    products = (op for op in program.ops() if op.op == "matmul" and len(op.operands) == 2)
+    return [
+        _traced(op)
+        for op in products
+        if private(op.inputs[0], "softmax") and op.inputs[0].shape[:-2] == op.shape[:-2]
+    ]
+
+
+def _traced(product: Tensor) -> Attention:
+    x = product.inputs[0].inputs[0]
+    between: list[Tensor] = []
+    while private(x, "add", "mul"):
+        between.append(x)
+        full = [t for t in x.operands if t.shape == x.shape and private(t, "add", "mul", "matmul")]
+        if not full:
+            break
+        x = next((t for t in full if t.op == "matmul"), full[0])
+    if private(x, "matmul") and len(x.operands) == 2 and x.shape[:-2] == product.shape[:-2]:
+        return Attention(product, x, tuple(reversed(between)))
+    return Attention(product, None)
+
+
+def down_projections(program: Program) -> list[Tensor]:
+    """The dense layers that read another one through an activation, or a gated pair of them."""
+
+    def is_hidden(x: Tensor, depth: int = 4) -> bool:
+        if not x.has_one_reader or not depth:
+            return False
+        if x.op == "mul" and len(x.operands) == 2:
+            return all(t.shape == x.shape and is_hidden(t, depth - 1) for t in x.operands)
+        return x.op == "dense" or (
+            is_pointwise_on_one_tensor(x) and is_hidden(x.inputs[0], depth - 1)
+        )
+
+    return [
+        op
+        for op in program.ops()
+        if op.op == "dense" and op.inputs[0].op != "dense" and is_hidden(op.inputs[0])
+    ]

@@ -1,0 +1,220 @@
+"""Masks: what is added to scores so that a softmax ignores some of them.
+
+A mask is known by its place in the graph, never by the values that samples gave it.
+"""
+
+from functools import reduce
+
+import numpy as np
+
+from npubridge.ir.builder import Builder
+from npubridge.ir.matching import close, constant_operand, private
+from npubridge.ir.ops import SPECS, Layout
+from npubridge.ir.program import Program, upstream
+from npubridge.ir.rewrite import rule
+from npubridge.ir.tensor import Array, Tensor
+
+MASKING = -1000.0  # an addend below this hides a score
+HIDDEN = -65536.0  # what stands for minus infinity; a range ends far above it
+_LOOK = 12  # ops
+_SINGULAR = ("div", "log", "rsqrt", "sqrt", "pow", "exp")
+
+
+def _is_plumbing(op: Tensor) -> bool:
+    return op.op in SPECS and (SPECS[op.op].moves_only or SPECS[op.op].layout is Layout.ELEMENTWISE)
+
+
+def _origins(x: Tensor) -> list[Tensor]:
+    """The inputs, and the ops with real work, from which x follows element by element."""
+    steps = upstream([x], lambda t: t.is_constant or not (_is_plumbing(t) or t.op == "gather"))
+    ends = [x, *(t for op in steps for t in op.operands)]
+    return [t for t in ends if t not in steps and not t.is_constant]
+
+
+def mask_terms(softmax: Tensor) -> list[Tensor]:
+    """All that is added to the scores before a softmax."""
+    return _summands(softmax)[1:]
+
+
+def _summands(softmax: Tensor) -> list[Tensor]:
+    """The scores come first."""
+    terms, pending = list[Tensor](), [softmax.inputs[0]]
+    while pending and len(terms) < _LOOK:
+        if (x := pending.pop()).op == "add":
+            pending += reversed(x.inputs)
+        else:
+            terms.append(x)
+
+    def rank(term: Tensor) -> tuple[bool, bool, int]:
+        is_computed = any(origin.op != "input" for origin in _origins(term))
+        return not term.is_constant, is_computed, term.size
+
+    return sorted(terms, key=rank, reverse=True)
+
+
+def masks_by_input(program: Program) -> dict[str, Tensor]:
+    """For each input that alone decides a mask, that mask."""
+    found = {}
+    for op in program.ops():
+        for term in mask_terms(op) if op.op == "softmax" else ():
+            origins = set(_origins(term))
+            if len(origins) == 1 and (origin := origins.pop()).op == "input":
+                found[origin.attrs["name"]] = term
+    return found
+
+
+def mask_inputs(program: Program) -> set[str]:
+    return set(masks_by_input(program))
+
+
+def _lowest(x: Tensor, depth: int = _LOOK) -> Array:
+    """A mask's lowest values. Only an input that is used as it is may hold minus infinity."""
+    if x.is_constant:
+        return x.value
+    if x.op == "input" or not depth:
+        return np.array(-np.inf if x.dtype == "float32" else 0.0, np.float32)
+    if x.op == "where":
+        return np.asarray(min(_lowest(side, depth - 1).min() for side in x.inputs[1:]))
+    if x.op == "add":
+        return np.asarray(sum(_lowest(side, depth - 1) for side in x.inputs))
+    if x.op == "mul" and x.inputs[1].is_constant:
+        return np.asarray(-np.abs(x.inputs[1].value).max())
+    if SPECS[x.op].moves_only:
+        return np.asarray(min(_lowest(part, depth - 1).min() for part in x.inputs))
+    return np.zeros((), np.float32)
+
+
+def _guarded_softmax(op: Tensor) -> Tensor | None:
+    """The p of where(isnan(p), 0, p)."""
+    test, zero, p = op.inputs
+    is_guard = test.op == "not_equal" and test.inputs == (p, p) and p.op == "softmax"
+    return (
+        p
+        if is_guard and zero.is_constant and not zero.value.any() and p.shape == op.shape
+        else None
+    )
+
+
+@rule("where")
+def idle_nan_guard(b: Builder, op: Tensor) -> Tensor | None:
+    """The test for NaN after a softmax is dropped where no mask can hide a whole row."""
+    if (softmax := _guarded_softmax(op)) is None:
+        return None
+    scores, *terms = _summands(softmax)
+    if scores.op == "where":
+        return None
+    with np.errstate(over="ignore"):
+        lowest = np.atleast_1d(sum(map(_lowest, terms), np.zeros((), np.float32)))
+    return softmax if np.isfinite(lowest).any(axis=-1).all() else None
+
+
+@rule("where", quantized_only=True)
+def nan_guard_as_product(b: Builder, op: Tensor) -> Tensor | None:
+    """Rows that a mask hides wholly are set to zero by a product, since integers have no NaN."""
+    if (softmax := _guarded_softmax(op)) is None or not (terms := mask_terms(softmax)):
+        return None
+    peak = b.reduce("max", reduce(b.add, terms), [-1])
+    return b.mul(softmax, b.clip(b.add(peak, 7.0), 0.0, 1.0))
+
+
+def _reaches_softmax(x: Tensor, depth: int = _LOOK) -> bool:
+    """Whether x only ever adds to the scores of softmaxes."""
+
+    def passes(op: Tensor) -> bool:
+        is_linear = op.op in ("add", "where") or (op.op in SPECS and SPECS[op.op].moves_only)
+        return is_linear and depth > 0 and _reaches_softmax(op, depth - 1)
+
+    return all(op.op == "softmax" or passes(op) or op.op == "max" for op in x.readers)
+
+
+def _hides(x: Tensor) -> bool:
+    return x.is_constant and bool((x.value < MASKING).all())
+
+
+def _condition(b: Builder, x: Tensor) -> Tensor:
+    """The truth values without the repeats that broadcasting restores."""
+    if x.op == "logical_and":
+        for known, other in (x.inputs, x.inputs[::-1]):
+            if known.is_constant and known.value.all():
+                return _condition(b, other)
+    if x.op == "tile" and all(
+        old in (1, new) for old, new in zip(x.inputs[0].shape, x.shape, strict=True)
+    ):
+        return _condition(b, x.inputs[0])
+    return x
+
+
+def _looked_up(b: Builder, condition: Tensor, if_true: float, if_false: float) -> Tensor:
+    """One of two numbers. A table gives them in integers, with a range that needs no samples."""
+    condition = _condition(b, condition)
+    if condition.op == "logical_not":
+        return _looked_up(b, condition.inputs[0], if_false, if_true)
+    if condition.op == "logical_and" and (if_true, if_false) == (0.0, HIDDEN):
+        return b.add(*(_looked_up(b, part, if_true, if_false) for part in condition.inputs))
+    if condition.op == "view":
+        return b.like(condition, _looked_up(b, condition.inputs[0], if_true, if_false))
+    return b.take(b.constant([if_false, if_true], "float32"), b.cast(condition, "int32"), 0)
+
+
+@rule("where", "cast", quantized_only=True)
+def select_as_arithmetic(b: Builder, op: Tensor) -> Tensor | None:
+    """A selection by a mask becomes sums and products, so that no truth value reaches the NPU."""
+    condition = op.inputs[0]
+    if op.dtype != "float32" or condition.dtype != "bool":
+        return None
+    if any(origin.op != "input" and origin.dtype == "float32" for origin in _origins(condition)):
+        return None
+    if op.op == "cast":
+        return b.expand(_looked_up(b, condition, 1.0, 0.0), op.shape)
+    _, chosen, other = op.inputs
+    if _hides(other) and _reaches_softmax(op):
+        return b.expand(b.add(_looked_up(b, condition, 0.0, HIDDEN), chosen), op.shape)
+    if _hides(chosen) and _reaches_softmax(op):
+        return b.expand(b.add(_looked_up(b, condition, HIDDEN, 0.0), other), op.shape)
+    sides = [(chosen, (1.0, 0.0)), (other, (0.0, 1.0))]
+    if not all(_is_finite(side) for side, _ in sides):
+        return None
+    terms = [
+        b.mul(side, _looked_up(b, condition, *weights))
+        for side, weights in sides
+        if not side.is_constant or side.value.any()
+    ]
+    return b.expand(reduce(b.add, terms), op.shape) if terms else None
+
+
+def _is_finite(x: Tensor) -> bool:
+    """Whether zero times the side that is not chosen is sure to be zero."""
+    steps = upstream([x], lambda t: not (t.is_constant or _is_plumbing(t)))
+    return all(
+        np.isfinite(t.value).all() if t.is_constant else t.op not in _SINGULAR for t in steps
+    )
+
+
+@rule("add", quantized_only=True)
+def finite_mask(b: Builder, op: Tensor) -> Tensor | None:
+    """A mask's vast values become moderate ones, and its two values stay exact."""
+    addend = constant_operand(op, "add")
+    if addend is None or addend.min() >= MASKING or not _reaches_softmax(op):
+        return None
+    x = op.inputs[0]
+    factor = constant_operand(x, "mul") if private(x, "mul") else None
+    if (
+        factor is not None
+        and factor.size == addend.size == 1
+        and close(factor.item(), -addend.item())
+    ):
+        # keep * big - big is a difference of vast numbers.
+        return b.mul(b.sub(1.0, x.inputs[0]), max(addend.item(), HIDDEN))
+    return b.add(x, np.maximum(addend, HIDDEN)) if addend.min() < HIDDEN else None
+
+
+@rule("gather", quantized_only=True)
+def plain_lookup(b: Builder, op: Tensor) -> Tensor | None:
+    """Token ids index their table as they are. As in PyTorch, they must not be negative."""
+    table, wrapped = op.inputs
+    if not table.is_constant or table.rank != 2 or op.attrs["axis"] or wrapped.op != "floor_mod":
+        return None
+    ids, count = wrapped.inputs
+    if not count.is_constant or (count.value != len(table.value)).any() or len(table.value) < 256:
+        return None
+    return b.like(op, table, ids)

@@ -1,0 +1,92 @@
+"""Which ops the user's patterns mean, and the precision that each op starts with."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from npubridge.errors import ConversionError
+from npubridge.frontend.graph import Node
+from npubridge.ir.ops import SPECS, Layout, encode
+from npubridge.ir.program import Program
+from npubridge.ir.tensor import Scheme, Tensor
+from npubridge.pipeline.options import Options
+from npubridge.targets.kernels import FLOAT
+
+_COORDINATE_DEPTH = 16  # ops
+
+
+def _matches(pattern: str, names: Iterable[str]) -> bool:
+    return any(name == pattern or fnmatchcase(name, pattern) for name in names)
+
+
+@dataclass(frozen=True)
+class Selector:
+    """Matches node names, source op types, module paths and TFLite op names, or globs of these."""
+
+    nodes: Mapping[str, Node]
+
+    def selects(self, patterns: Collection[str], sources: Sequence[str], operator: str) -> bool:
+        nodes = [self.nodes[name] for name in sources if name in self.nodes]
+        names = [*sources, *(name for node in nodes for name in (node.op_type, *node.modules))]
+        # A glob such as "*" or "C*" is meant for the model's own names.
+        return any(each == operator or _matches(each, names) for each in patterns)
+
+    def check(self, options: Options) -> None:
+        for argument in ("cpu", "keep_float", "op_precision"):
+            given = [each for each in getattr(options, argument) if each not in options.target.ops]
+            if unknown := [each for each in given if not self.selects([each], [*self.nodes], "")]:
+                raise ConversionError(
+                    f"`{argument}` names {unknown}, which is no node, op type or module of the "
+                    "model, and no TFLite op of the target. `npubridge check` lists the nodes."
+                )
+        runs = {*options.target.precisions, FLOAT}
+        if lacking := sorted(set(options.op_precision.values()) - runs):
+            raise ConversionError(
+                f"{options.target.name} does not run {lacking[0]}. "
+                f"Choose from {sorted(runs)} in `op_precision`."
+            )
+
+    def apply(self, program: Program, options: Options, *, lowered: bool = False) -> None:
+        """Give the chosen ops their schemes. The last pattern that matches wins, then keep_float.
+
+        Once the program is lowered, only TFLite's op names can match anything new.
+        """
+        given = [*options.op_precision.items(), *((each, FLOAT) for each in options.keep_float)]
+        for op in program.ops() if given else ():
+            if op.op == "pin":
+                continue
+            operator = encode(op).name if lowered or op.op in _SURE_NAMES else ""
+            for pattern, precision in given:
+                if self.selects([pattern], () if lowered else op.sources, operator):
+                    op.scheme = Scheme(precision)
+
+
+# These are best kept from a target's rewrites, so their TFLite names count before lowering.
+_SURE_NAMES = ("gelu", "hard_swish", "softmax", "dense", "matmul", "leaky_relu", "tanh")
+
+
+def keep_coordinates_exact(program: Program) -> None:
+    """Real numbers that become indices are no activations, so they are computed in float."""
+    exact: dict[Tensor, None] = {}
+
+    def is_plain(op: Tensor) -> bool:
+        spec = SPECS.get(op.op)
+        is_simple = spec and (spec.moves_only or spec.layout is Layout.ELEMENTWISE)
+        return bool(is_simple) and op.op != "pin" and op.scheme is None
+
+    pending = [(op.inputs[1], 0) for op in program.ops() if op.op == "gather"]
+    seen = set()
+    while pending:
+        op, depth = pending.pop()
+        if op in seen or not is_plain(op) or op.dtype == "bool" or depth > _COORDINATE_DEPTH:
+            continue
+        seen.add(op)
+        if op.dtype == FLOAT:
+            exact[op] = None
+        pending += [(operand, depth + (op.dtype == FLOAT)) for operand in op.operands]
+    # So is a difference of two, such as the weight of an interpolation.
+    for op in [reader for each in exact for reader in each.readers]:
+        if op.op == "sub" and all(operand in exact for operand in op.operands):
+            exact[op] = None
+    for op in exact:
+        op.scheme = Scheme(FLOAT)

@@ -1,0 +1,98 @@
+"""Trying the rewrites that keep the float result. Each stays only if held-out samples gain."""
+
+from collections.abc import Collection, Sequence
+
+from npubridge import fusions
+from npubridge.balance import STEPS, balanced
+from npubridge.balance.observe import observe
+from npubridge.ir.ops import SPECS
+from npubridge.ir.program import Program
+from npubridge.ir.rewrite import Journal, rewrite
+from npubridge.lowering.activations import gelu_as_cubic
+from npubridge.pipeline.candidates import Candidate
+from npubridge.pipeline.options import Options
+from npubridge.pipeline.prepare import Prepared, laid_out, lowered
+from npubridge.quantize.calibrate import Sample
+from npubridge.quantize.recipe import Step
+from npubridge.quantize.store import Store
+
+# Above this, no rewrite is worth the time that it adds.
+_GOOD_DB = {"int8": 25.0, "uint8": 25.0, "int16": 35.0}
+_MIN_GAIN_DB = 0.3
+_TRIAL_WORK = 2e11  # multiply-accumulates, for the samples of one trial
+
+
+def rebalanced(
+    plain: Candidate, snr_db: float, options: Options, store: Store, effort: str
+) -> tuple[Candidate, list[Step]]:
+    """All rewrites are made, and then each is left out in turn, since few help on their own."""
+    model, checks = plain.model, plain.calibration.checks
+    enough = max(_GOOD_DB.get(model.kernels.default, 0.0), options.mixed_precision_db or 0.0)
+    has_work = any(op.op in ("normalize", "softmax", "gelu") for op in model.whole.ops())
+    if (
+        snr_db >= enough
+        or not has_work
+        or any(op.op == "pin" and op.inputs[0].op != "input" for op in model.whole.ops())
+    ):
+        return plain, []
+    options.progress("Observing norms and attention")
+    few = _trial_count(model.whole)
+    seen = observe(model.whole, store.some(2 * few), model.kernels)
+    per_channel = plain.settings.strength is not None
+
+    def made(names: Collection[str]) -> tuple[Prepared, list[str]]:
+        program, done = balanced(model.whole, seen, names)
+        rewrite(program, fusions.fusions(), Journal())
+        return lowered(model, laid_out(program, Journal()), options), done
+
+    def score(trial: Prepared) -> float:
+        candidate = Candidate.of(trial, options, store.some(few), per_channel)
+        candidate.settings = plain.settings
+        return candidate.snr_db(checks[:few])
+
+    best, names = made(STEPS)
+    if not names:
+        return plain, []
+    steps = []
+    if effort != "fast":
+        best_db = score(best)
+        for name in list(names):
+            options.progress(f"Trying {name}")
+            without = made([other for other in names if other != name])[0]
+            gain = best_db - score(without)
+            steps.append(Step(name, round(gain, 2), gain >= _MIN_GAIN_DB))
+            if gain < _MIN_GAIN_DB:
+                best, best_db = without, best_db - gain
+                names.remove(name)
+    if not names:
+        return plain, steps
+    options.progress("Calibrating the rewritten model")
+    better = Candidate.of(best, options, store, effort != "fast")
+    if effort != "fast":
+        return better, steps
+    gain = better.snr_db(checks) - plain.snr_db(checks)
+    kept = gain >= _MIN_GAIN_DB
+    return better if kept else plain, [Step(", ".join(names), round(gain, 2), kept)]
+
+
+def with_cheap_gelu(
+    close: Candidate, checks: Sequence[Sample], options: Options, store: Store
+) -> tuple[Candidate, list[Step]]:
+    """Where the target lacks GELU, the form with fewer ops is used if it costs nothing."""
+    if gelu_as_cubic not in close.model.rewrites.counts:
+        return close, []
+    options.progress("Trying a cheaper GELU")
+    program = close.model.whole.copy()[0]
+    for op in program.ops():
+        if op.op == "gelu":
+            op.attrs = {**op.attrs, "rough": True}
+    cheap = Candidate.of(lowered(close.model, program, options), options, store, per_channel=True)
+    cheap.settings = close.settings
+    gain = close.snr_db(checks) - cheap.snr_db(checks)
+    step = Step("GELU with a cubic", round(gain, 2), gain >= _MIN_GAIN_DB)
+    return close if step.kept else cheap, [step]
+
+
+def _trial_count(program: Program) -> int:
+    work = sum(SPECS[op.op].macs(op) + 32 * op.size for op in program.ops())
+    return int(min(32, max(6, _TRIAL_WORK / work)))

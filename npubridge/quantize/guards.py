@@ -1,0 +1,69 @@
+"""Guarded operands: those of a root, a logarithm or a division, which rounding can bring to zero.
+
+An epsilon is smaller than one step, so an integer tensor loses it. Each such op gets a floor.
+"""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from npubridge.ir.bounds import bounds
+from npubridge.ir.program import Program
+from npubridge.ir.tensor import QUANTIZED, Quant, Tensor, constant
+from npubridge.quantize.statistics import Statistics
+
+_TINY = 1e-30
+
+
+def limit_roots(program: Program, types: Mapping[Tensor, str], seen: Statistics) -> bool:
+    """Cap each integer RSQRT at what its input can hold. If any is, calibrate again."""
+    capped = False
+    for op in program.ops():
+        if op.op != "rsqrt" or types[op] not in QUANTIZED or "clamp" in op.attrs:
+            continue
+        # The smallest root is that of the input's largest value, which sets the input's step.
+        peaks, steps = seen.highs(op).max(axis=1), 32767 if types[op] == "int16" else 255
+        cap = float(seen.lows(op).min()) * math.sqrt(steps)
+        usual = peaks[peaks <= cap]
+        if not 0 < cap < math.inf or usual.size == peaks.size:
+            continue
+        if 2 * usual.size > peaks.size:  # A few blank samples do not decide for all others.
+            cap = min(cap, 2 * float(usual.max()))
+        op.attrs = {**op.attrs, "clamp": (-math.inf, cap)}
+        capped = True
+    return capped
+
+
+def guarded_index(op: Tensor) -> int | None:
+    """Which operand of an op must stay away from zero, or above it."""
+    if op.dtype != "float32":
+        return None
+    if op.op == "pow":
+        exponent = op.inputs[1]
+        is_whole = (
+            exponent.is_constant and (exponent.value % 1 == 0).all() and exponent.value.min() >= 0
+        )
+        return None if is_whole else 0
+    return {"log": 0, "sqrt": 0, "rsqrt": 0, "div": 1, "floor_div": 1, "floor_mod": 1}.get(op.op)
+
+
+def guarded(op: Tensor, x: Tensor, real: Tensor, quant: Quant | None) -> Tensor:
+    """The guarded operand x of a float op, whose value `real` has rounding error in it.
+
+    `quant` is the scale that it was last rounded to, if nothing was computed since.
+    """
+    lowest = bounds(x)[0]
+    may_be_negative = op.op in ("div", "floor_div", "floor_mod") or (
+        op.op == "pow" and not (op.inputs[1].is_constant and (op.inputs[1].value % 1).any())
+    )
+    # Rounded values are whole steps, so a fraction of one keeps them all from zero.
+    small = quant.scale / 16 if quant else _TINY
+    if lowest > 0:
+        name, value = "maximum", lowest
+    elif may_be_negative:
+        name, value = "add", small
+    else:
+        name, value = "maximum", 0.0 if op.op == "sqrt" else small
+    bound = constant(np.full((1,) * x.rank, value, np.float32))
+    return Tensor(name, x.shape, x.dtype, (real, bound), {}, op.sources)

@@ -1,0 +1,121 @@
+"""Which ops to raise to a wider type: the choice that trades noise against time best.
+
+A tensor is wide only between two wide ops, so the choices depend on each other. They are solved
+together, once for each price of time.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from npubridge.ir.ops import SPECS, is_weighted
+from npubridge.ir.ops.linear import is_depthwise
+from npubridge.ir.program import Program
+from npubridge.ir.tensor import Scheme, Tensor
+from npubridge.layout.solver import Table, minimise
+from npubridge.quantize.sensitivity import Noise
+
+# Times are in elements read or written in 8 bits.
+_MACS_FOR_ONE = 64
+_FIXED = 256  # of any op
+_SLOWDOWN = {"int16": 2.0, "float32": 3.0}
+_PRICES = np.geomspace(30, 1e-4, 23)  # in noise of the narrow model, for its time
+
+# A scheme that may be raised; True for what is wide anyway, and False for what cannot be.
+Side = Scheme | bool
+
+
+@dataclass(frozen=True)
+class Plan:
+    raised: frozenset[Scheme]
+    noise: float
+    time: float  # over that of the narrow model
+
+
+@dataclass(frozen=True)
+class _Edge:
+    ends: tuple[Side, Side]
+    noise: float
+    cast_time: float
+
+
+def time_of(op: Tensor) -> float:
+    if op.op in ("reshape", "pin"):
+        return 0.0
+    macs = SPECS[op.op].macs(op) * (8 if is_depthwise(op) else 1)
+    passes = 8 if op.op == "softmax" else 1
+    return _FIXED + macs / _MACS_FOR_ONE + passes * (op.size + sum(x.size for x in op.operands))
+
+
+def plans(
+    program: Program,
+    noise: Noise,
+    side_of: Callable[[Tensor], Side],
+    wide: str,
+    costly: Collection[Tensor] = (),
+) -> list[Plan]:
+    """From raising nothing to raising nearly all. `costly` ops become several when raised."""
+    ops = program.ops()
+    extra: defaultdict[Scheme, float] = defaultdict(float)
+    saved: defaultdict[Scheme, float] = defaultdict(float)
+    for op in ops:
+        if isinstance(side := side_of(op), Scheme):
+            extra[side] += time_of(op) * (_SLOWDOWN[wide] * (5 if op in costly else 1) - 1)
+            saved[side] += noise.weights[op] if wide == "float32" and is_weighted(op) else 0.0
+    edges = []
+    for (tensor, reader), share in noise.edges.items():
+        ends = side_of(_origin(tensor)), side_of(reader)
+        is_inner = reader.op != "output" and _origin(tensor).op != "input"
+        cast = _FIXED + tensor.size * (1 + _SLOWDOWN[wide])
+        edges.append(_Edge(ends, share, is_inner * cast / max(1, len(tensor.readers))))
+    floor, base = sum(noise.weights.values()), sum(map(time_of, ops))
+
+    def priced(raised: frozenset[Scheme]) -> Plan:
+        left, time = (
+            floor - sum(saved[each] for each in raised),
+            sum(extra[each] for each in raised),
+        )
+        for edge in edges:
+            first, second = (end is True or end in raised for end in edge.ends)
+            left += edge.noise * (not (first and second))
+            time += edge.cast_time * (first != second)
+        return Plan(raised, max(left, 1e-15), 1 + time / base)
+
+    narrow, numbers = priced(frozenset()), {each: index for index, each in enumerate(extra)}
+    found = {narrow.raised: narrow}
+    for price in _PRICES * narrow.noise / base:
+        tables = [
+            Table((numbers[each],), np.array([saved[each], price * extra[each]])) for each in extra
+        ]
+        tables += filter(None, (_table(edge, numbers, price) for edge in edges))
+        chosen = minimise([2] * len(numbers), tables)
+        raised = frozenset(each for each, index in numbers.items() if chosen[index])
+        found.setdefault(raised, priced(raised))
+    return sorted(found.values(), key=lambda plan: plan.time)
+
+
+def _origin(x: Tensor) -> Tensor:
+    """Moves take the type of their two sides, so an edge runs through them."""
+    while x.op in SPECS and SPECS[x.op].moves_only and x.op != "concat":
+        x = x.inputs[0]
+    return x
+
+
+def _table(edge: _Edge, numbers: dict[Scheme, int], price: float) -> Table | None:
+    cast = price * edge.cast_time
+    costs = np.array([[edge.noise, edge.noise + cast], [edge.noise + cast, 0.0]])
+    first, second = edge.ends
+    if isinstance(first, Scheme) and isinstance(second, Scheme):
+        pair = tuple(sorted({numbers[first], numbers[second]}))
+        return Table(pair, costs if len(pair) == 2 else costs.diagonal())
+    for one, other in ((first, second), (second, first)):
+        if isinstance(one, Scheme) and isinstance(other, bool):
+            return Table((numbers[one],), costs[int(other)])
+    return None
+
+
+def gain_db(plan: Plan, other: Plan) -> float:
+    return 10 * math.log10(other.noise / plan.noise)
