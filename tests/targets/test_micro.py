@@ -129,7 +129,7 @@ def test_integer_ops_that_the_device_lacks_are_decomposed_exactly(target):
 
 
 @pytest.mark.parametrize("precision", ["int8", "uint8", "int16"])
-def test_a_minimum_beside_a_tensor_of_rank_5_is_exact(precision):
+def test_a_minimum_is_the_negated_maximum_of_the_negated_values(precision):
     def build(n, x):
         return n.Reshape(n.ReduceMin(x, [0]), [1, 1, 2, 2, 2])
 

@@ -77,6 +77,9 @@ def fatal_unless_rewritten(n):
     x = n.input(16, 2)
     yield n.Reshape(x, [2] * 5)
     yield n.ReduceMin(x, [0])
+    x = n.input(2, 2, 1, 2)
+    yield n.Reshape(x, [1, 2, 2, 1, 2])
+    yield n.Sub(n.Reshape(x, [1, 4, 2]), n.input(2, 1, 2))
 
 
 def refused(n):

@@ -19,7 +19,7 @@ def finished(file: FileModel, target: Target) -> FileModel:
         file = ports.bools_as_int8(ports.int64_as_int32(file))
     file = arg_max_as_arithmetic(file, target)
     if target._cpu is TFLITE_MICRO:
-        file = order.for_least_memory(micro_forms.decomposed(file))
+        file = order.for_least_memory(micro_forms.decomposed(file, target))
     if target.first_subgraph_only:
         file = order.cpu_first(file, target)
     return without_overwrites(file)

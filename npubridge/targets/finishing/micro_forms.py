@@ -9,8 +9,9 @@ import numpy as np
 from npubridge.ir.builder import Builder
 from npubridge.ir.tensor import MAX_RANK, Quant, Tensor, constant
 from npubridge.targets import facts
-from npubridge.targets.finishing.editing import operators_for, requantized
+from npubridge.targets.finishing.editing import operators_for, readers_of, requantized
 from npubridge.targets.micro import TFLITE_MICRO
+from npubridge.targets.target import Target
 from npubridge.tflite.model import FileModel, Operator
 
 _MAX_FACTORS = 64
@@ -18,20 +19,27 @@ _EXACT_IN_FLOAT = ("bool", "int8", "int16")
 Form = Callable[[Builder, Operator], Tensor | None]
 
 
-def decomposed(file: FileModel) -> FileModel:
-    has_high_rank = any(op.output.rank > MAX_RANK for op in file.operators)
+def decomposed(file: FileModel, target: Target) -> FileModel:
+    is_u85 = str(target._accelerator).startswith("ethos-u85")
+    readers, shared = readers_of(file), set()
+    for op in file.operators:
+        if op.name == "RESHAPE" and (op.inputs[0] in shared or len(readers[op.inputs[0]]) > 1):
+            shared.add(op.output)
     resized = {op.output for op in file.operators if op.name in facts.RESIZES.split()}
 
     def form_of(op: Operator) -> Form | None:
         # Vela cannot parse these two unless they are quantized, even to leave them on the CPU.
         if op.name in ("ARG_MAX", "HARD_SWISH"):
             return _FORMS[op.name]
-        # For the U55 and U65, it crashes if the input of a REDUCE_MIN is also reshaped to rank 5,
-        if op.name == "REDUCE_MIN" and op.output.quant and has_high_rank:
-            return _minimum_as_maximum
-        # and if a resize writes straight into a part of a batch.
-        if op.name == "CONCATENATION" and op.options["axis"] == 0 and resized & {*op.inputs}:
-            return _stacked_as_rows
+        # For the U55 and U65, it crashes on a REDUCE_MIN before a QUANTIZE, where a tensor with
+        # other readers is reshaped to rank 5, and where a resize writes into a part of a batch.
+        if op.output.quant and not is_u85:
+            if op.name == "REDUCE_MIN":
+                return _minimum_as_maximum
+            if op.output in shared and op.output.rank > MAX_RANK >= op.inputs[0].rank:
+                return _reshape_of_copy
+            if op.name == "CONCATENATION" and op.options["axis"] == 0 and resized & {*op.inputs}:
+                return _stacked_as_rows
         return None if TFLITE_MICRO.has_kernel(op) else _FORMS.get(op.name)
 
     operators = []
@@ -39,6 +47,17 @@ def decomposed(file: FileModel) -> FileModel:
         result = (form := form_of(op)) and form(Builder(), op)
         operators += operators_for(result, op) if result else [op]
     return replace(file, operators=operators)
+
+
+def _times(x: Tensor, sign: int, quant: Quant) -> Tensor:
+    unit = Quant(x.dtype, 1.0, 1 if x.dtype == "uint8" else 0)
+    factor = constant(unit.encode(np.full((1,) * x.rank, sign)), unit)
+    return Tensor("mul", x.shape, x.dtype, (x, factor), quant=quant)
+
+
+def _reshape_of_copy(b: Builder, op: Operator) -> Tensor:
+    assert op.output.quant is not None
+    return b.op("reshape", _times(op.inputs[0], 1, op.output.quant), shape=op.output.shape)
 
 
 def _stacked_as_rows(b: Builder, op: Operator) -> Tensor:
@@ -68,12 +87,11 @@ def _minimum_as_maximum(b: Builder, op: Operator) -> Tensor:
     x, quant = op.inputs[0], op.output.quant
     assert quant is not None
     zero = {"int8": -1 - quant.zero, "uint8": 255 - quant.zero}.get(x.dtype, 0)
-    mirrored, unit = replace(quant, zero=zero), Quant(x.dtype, 1.0, 1 if x.dtype == "uint8" else 0)
-    minus_one = constant(unit.encode(np.full((1,) * x.rank, -1.0)), unit)
-    negated = Tensor("mul", x.shape, x.dtype, (x, minus_one), quant=mirrored)
-    axes = {"axes": facts.ints(op, 1)}
-    largest = Tensor("max", op.output.shape, x.dtype, (negated,), axes, quant=mirrored)
-    return Tensor("mul", op.output.shape, x.dtype, (largest, minus_one), quant=quant)
+    mirrored, axes = replace(quant, zero=zero), {"axes": facts.ints(op, 1)}
+    negated = _times(x, -1, mirrored)
+    return _times(
+        Tensor("max", op.output.shape, x.dtype, (negated,), axes, quant=mirrored), -1, quant
+    )
 
 
 def _hard_swish(b: Builder, op: Operator) -> Tensor | None:
