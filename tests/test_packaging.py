@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tarfile
 import zipfile
 from pathlib import Path
 
@@ -65,6 +66,24 @@ def test_the_wheel_holds_every_source_and_data_file(installed):
     assert Path("npubridge/py.typed") in shipped
 
 
+def test_the_sdist_holds_what_the_tests_read(installed):
+    (sdist,) = installed.parent.glob("*.tar.gz")
+    with tarfile.open(sdist) as archive:
+        shipped = {Path(*Path(name).parts[1:]) for name in archive.getnames()}
+    on_disk = [path for folder in ("docs", "tests", "tools") for path in (ROOT / folder).rglob("*")]
+    needed = {path.relative_to(ROOT) for path in on_disk if "__pycache__" not in path.parts}
+    needed |= {Path("README.md"), Path("CONTRIBUTING.md"), Path("pyproject.toml")}
+    assert {path for path in needed - shipped if (ROOT / path).is_file()} == set()
+
+
+def test_every_dependency_has_a_lower_bound():
+    config = configparser.ConfigParser()
+    config.read(ROOT / "setup.cfg")
+    assert [
+        line for line in config["options"]["install_requires"].split() if ">=" not in line
+    ] == []
+
+
 def test_the_wheel_has_one_name_at_top_level(installed):
     names = [path.name for path in installed.iterdir() if path.suffix != ".dist-info"]
     assert names == ["npubridge"]
@@ -72,6 +91,7 @@ def test_the_wheel_has_one_name_at_top_level(installed):
 
 DEMO_FROM_THE_WHEEL = """
 import sys
+import tarfile
 from importlib.metadata import Distribution
 from pathlib import Path
 
