@@ -1,6 +1,7 @@
 """Every example in the pages on converting, run as it is written."""
 
 import shlex
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -65,3 +66,14 @@ def test_streaming(samples):
     port = names["h"]
     got = (names["state"].astype(int) - port.zero_point) * port.scale
     np.testing.assert_allclose(got, wanted, atol=0.06)
+
+
+def test_pytorch(samples):
+    torch = pytest.importorskip("torch")
+    pytest.importorskip("onnxscript")
+    from tests.frontend.readers.test_torch import Classifier
+
+    model, x = Classifier().eval(), torch.from_numpy(samples)
+    torch.export.save(torch.export.export(model, (x[:1],)), "model.pt2")
+    run("pytorch.md", model=model, loader=torch.utils.data.DataLoader([(v, 0) for v in x], 3))
+    assert Path("model.tflite").read_bytes()[4:8] == b"TFL3"

@@ -10,6 +10,7 @@ from npubridge.errors import ConversionError
 from npubridge.frontend.graph import Graph
 from npubridge.frontend.readers.tflite import TFLiteGraph
 from npubridge.frontend.readers.torch import TorchGraph
+from npubridge.fusions.masks import mask_inputs
 from npubridge.ir.interpret import interpret
 from npubridge.ir.program import Program
 from npubridge.ir.tensor import Array
@@ -136,9 +137,14 @@ def sample_warnings(
         yield f"Only {count} calibration samples are too few for sound ranges. Use about 100."
     if len(feeds) > 1 and all(all(map(np.array_equal, feeds[0], feed)) for feed in feeds):
         yield "The calibration samples are all the same. Use about 100 different, real inputs."
+    masks = mask_inputs(model.source)
     for index, port in enumerate(model.inputs.values()):
-        is_data = port.source_dtype == "float32" and not port.state and feeds[0][index].size > 1
-        if is_data and all(_is_flat(port.from_file(feed[index])) for feed in feeds):
+        is_data = port.source_dtype == "float32" and not port.state and port.name not in masks
+        if (
+            is_data
+            and feeds[0][index].size > 1
+            and all(_is_flat(port.from_file(feed[index])) for feed in feeds)
+        ):
             yield (
                 f"Each calibration sample for {port.name!r} holds a single value throughout, so "
                 "the ranges will not fit real inputs. Use real samples, or if the input never "

@@ -110,6 +110,15 @@ def test_sound_calibration_gets_none(tmp_path):
     assert not warnings_of(pixels / 255, mean=0, std=255, io_dtype="uint8")
 
 
+def test_a_mask_that_hides_nothing_is_no_constant_sample():
+    net = Net()
+    x, mask = net.input(1, 4, 6), net.input(1, 1, 6, name="mask")
+    model = net.model(net.Softmax(net.Add(x, net.Mul(net.Sub(1.0, mask), -10000.0)), axis=-1))
+    samples = {"x": net.normal(20, 4, 6), "mask": np.ones((20, 1, 6))}
+    report = convert_subgraph(model, calibration=samples, effort="fast").report
+    assert not [warning for warning in report.warnings if "single value" in warning]
+
+
 @pytest.mark.parametrize("suffix", ["avif", "HEIC"])
 def test_phone_photos_are_read(tmp_path, suffix):
     if suffix == "HEIC":

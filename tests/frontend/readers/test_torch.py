@@ -6,12 +6,13 @@ import sys
 
 import numpy as np
 import pytest
+from ai_edge_litert.schema_py_generated import TensorType
 
 from npubridge import ConversionError, convert_segments, convert_subgraph, register_converter
 from npubridge.cli import main
 from npubridge.frontend import registry
 from npubridge.frontend.readers import read_model
-from tests.support import op_counts, snr
+from tests.support import op_counts, operators, snr
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("onnxscript")
@@ -99,6 +100,22 @@ def test_a_program_its_file_and_its_onnx_form_convert_alike(tmp_path):
     for form in (program, tmp_path / "net.pt2", torch.onnx.export(program, verbose=False)):
         assert_close(in_float(form).run({"image": x})["linear"], model(x))
     assert str(program) == before
+
+
+def test_module_paths_choose_ops_and_appear_in_the_report():
+    x = torch.randn(8, 3, 6, 7)
+    result = convert_subgraph(
+        Classifier(),
+        calibration=x,
+        op_precision={"body.3": "float32"},
+        cpu=["head?"],
+        effort="fast",
+    )
+    ops = {op.op: op for op in result.report.ops}
+    assert ops["TANH"].modules[-1] == "body.3"
+    types = {name: results[0].type for name, _, _, results in operators(result)}
+    assert (types["TANH"], types["MEAN"]) == (TensorType.FLOAT32, TensorType.INT8)
+    assert any("heads.0" in op.modules for op in result.report.cpu_ops)
 
 
 def test_a_damaged_program_file_is_refused(tmp_path, capsys):
