@@ -48,7 +48,7 @@ def unharmed(folder):
         ("--accelerator ethos-u55-128", "need --compile"),
         ("--host Sin", "needs --segments"),
         ("--segments", "Name it OUT.zip"),
-        ("--compile", "apu has no compiler"),
+        ("--compile --target xnnpack", "xnnpack has no compiler"),
     ],
 )
 def test_convert_explains_and_writes_nothing(cli, convert, unharmed, flags, message):
