@@ -10,7 +10,6 @@ PAGE = Path(__file__).parents[1] / "docs/architecture.md"
 SHOWN = re.search(r"(?m)^ir <[^`]*", PAGE.read_text())[0]
 ORDER = [re.findall(r"\w+", row) for row in f"errors, limits < files, plugins < {SHOWN}".split("<")]
 ROW = {name: index for index, row in enumerate(ORDER) for name in row}
-ROW.setdefault("firmware", ROW["cli"] - 0.5)
 
 
 def modules():

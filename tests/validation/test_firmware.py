@@ -98,7 +98,7 @@ def small(make_case):
 
 @pytest.fixture(scope="module")
 def stream(make_case):
-    options = {"state": {"total": "next"}, "constants": {"gain": 0.5}}
+    options = {"state": {"total": "next"}, "constants": {"gain": 0.5}, "io_dtype": "int8"}
     return make_case(integrator(), frames(), target="ethos-u", **options)
 
 
@@ -168,11 +168,8 @@ def test_a_stream_runs_on_its_own_state(stream, firmware, self_test):
     assert "MODEL_SAMPLE_COUNT 24" in (folder / "model_vectors.h").read_text()
     assert self_test(folder) == PASSED
 
-    model = read_model(str(stream.model))
-    step = model.step(model.outputs[1].tensor)
-
     def leak(outputs):  # One step is within every tolerance, unless it is fed back.
-        outputs[1] -= step
+        outputs[1][outputs[1] > -128] -= 1
 
     assert self_test(folder, leak) == MISMATCH
 

@@ -1,5 +1,7 @@
 """Files that quantize at run time, and files that mix types."""
 
+import sys
+
 import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
@@ -7,6 +9,7 @@ from onnx import helper
 
 from npubridge.validation.runner.model import Tensor, read_model
 from npubridge.validation.runner.tolerances import errors_in_steps
+from tests.tflite.test_four_bits import dense, weights
 
 PASSED, SETUP_FAILED, MISMATCH = 0, 2, 3
 WIDTH = 64
@@ -16,8 +19,8 @@ WIDTH = 64
 def floats(make_case, make_onnx):
     """Two dense layers, on inputs with one outlier channel, which makes their 8-bit step coarse."""
     generator = np.random.default_rng(0)
-    weights = {n: generator.normal(0, 0.2, (WIDTH, WIDTH)).astype(np.float32) for n in "ab"}
-    weights["a"][0] = 0
+    matrices = {n: generator.normal(0, 0.2, (WIDTH, WIDTH)).astype(np.float32) for n in "ab"}
+    matrices["a"][0] = 0
     nodes = [
         helper.make_node("MatMul", ["x", "a"], ["wide"], "first"),
         helper.make_node("Tanh", ["wide"], ["bent"]),
@@ -25,7 +28,7 @@ def floats(make_case, make_onnx):
     ]
     samples = generator.normal(size=(4, 9, WIDTH)).astype(np.float32)
     samples[..., 0] = 20
-    source = make_onnx(nodes, {"x": (1, 9, WIDTH)}, {"y": 1}, weights)
+    source = make_onnx(nodes, {"x": (1, 9, WIDTH)}, {"y": 1}, matrices)
     return make_case(source, {"x": samples}, precision="float32")
 
 
@@ -33,9 +36,12 @@ def integer_weights(gain=1.0):
     """An edit that stores the dense layers' weights as int8. `gain` falsifies the last one's."""
 
     def edit(model):
-        graph, dense = model.subgraphs[0], schema.BuiltinOperator.FULLY_CONNECTED
+        graph = model.subgraphs[0]
         for op in graph.operators:
-            if model.operatorCodes[op.opcodeIndex].builtinCode == dense:
+            if (
+                model.operatorCodes[op.opcodeIndex].builtinCode
+                == schema.BuiltinOperator.FULLY_CONNECTED
+            ):
                 tensor = graph.tensors[op.inputs[1]]
                 values = model.buffers[tensor.buffer].data.view(np.float32)
                 scale = np.abs(values).max() / 127
@@ -57,6 +63,20 @@ def test_a_dynamic_file_passes_though_its_kernels_round_differently(floats, edit
     wrong = edit_model(floats.model, integer_weights(1.2))
     status, report = validate(dynamic, "--samples", floats.samples, "--compiled", wrong)
     assert (status, report["ops"]["op"]["sources"]) == (MISMATCH, ["second"])
+
+
+@pytest.mark.parametrize("blocks", [None, 3], ids=["per channel", "in blocks"])
+def test_4_bit_weights_pass_or_the_runtime_is_told_it_is_too_old(
+    blocks, python, cli, on_device, tmp_path
+):
+    model = tmp_path / "dense.tflite"
+    model.write_bytes(dense(weights(8, 96, blocks)[0]))
+    assert cli("bundle", model, "--samples", "random", "-o", tmp_path / "check.pyz").status == 0
+    status, report = on_device(python, "check.pyz")
+    if python == sys.executable:
+        assert (status, report["ops"]["status"]) == (PASSED, "agree")
+    else:
+        assert (status, "is too old for this file" in report["error"]) == (SETUP_FAILED, True)
 
 
 def test_a_file_of_int8_int16_and_float_passes(make_case, validate):

@@ -140,8 +140,8 @@ class Validation:
             )
         if not placement.partitions and self._delegate != "none":
             finding = (
-                f"XNNPACK took no op on {describe_runtime()}. Some builds, such as tflite-runtime "
-                "2.14 on x86, delegate no quantized op."
+                f"XNNPACK took no op on {describe_runtime()}. It has no int16 kernels, and some "
+                "builds, such as tflite-runtime 2.14 on x86, delegate no quantized op."
             )
             if self._delegate == "xnnpack":
                 raise SetupError(f"{finding} Install ai-edge-litert, or use --delegate none.")
