@@ -18,7 +18,7 @@ def power(matrix: Array, exponent: float) -> Array:
 
 
 def damped(matrix: Array, share: float = _DAMPING) -> Array:
-    floor = share * np.trace(matrix) / len(matrix) + 1e-20
+    floor = share * np.trace(matrix) / len(matrix) + 1e-30
     return np.asarray(matrix + floor * np.eye(len(matrix)))
 
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from npubridge.balance.bases import best_basis
+from npubridge.balance.bases import best_basis, damped
 from npubridge.balance.observe import Observations
 from npubridge.balance.structure import Attention, attentions
 from npubridge.fusions.masks import MASKING
@@ -134,7 +134,10 @@ def _split(attention: Attention, seen: Observations) -> Tensor:
             kh = b.matmul(b.sub(kh, keys.mean[head]), np.linalg.inv(basis).T)
         if readers is not None:
             moment = results.covariance[head] + 0.25 * values.covariance[head]
-            basis = best_basis(moment, readers[head].T @ readers[head])
+            found = seen.gradients.get((op, "result"))
+            basis = best_basis(
+                moment, damped(found.second[head], 0.1) if found else np.eye(len(moment))
+            )
             vh = b.matmul(b.sub(vh, results.mean[head]), basis)
             block = slice(head * len(basis), (head + 1) * len(basis))
             restoring[block, block] = np.linalg.inv(basis)

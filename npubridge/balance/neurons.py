@@ -7,6 +7,7 @@ import numpy as np
 
 from npubridge.balance.observe import Observations
 from npubridge.ir.builder import Builder
+from npubridge.ir.matching import mixes_channels
 from npubridge.ir.program import Program
 from npubridge.ir.tensor import Array
 
@@ -18,15 +19,19 @@ _MIN_GAIN = 1.7  # each further group must divide the noise by this, since it ad
 def split_neurons(program: Program, seen: Observations) -> bool:
     """The selections made here travel up to the first layer's weights, as fusions move them."""
     b, done = Builder(), False
-    for op, peaks in seen.peaks.items():
-        x, weight, bias = op.inputs
+    for x, peaks in seen.peaks.items():
+        if not x.has_one_reader or not mixes_channels(op := x.readers[0]):
+            continue
+        _, weight, bias = op.inputs
         order = np.argsort(-peaks, kind="stable")
-        cuts = _cuts(peaks[order], np.square(weight.value).sum(axis=0)[order])
+        cuts = _cuts(
+            peaks[order], np.square(weight.value).reshape(-1, len(peaks)).sum(axis=0)[order]
+        )
         if len(cuts) > 2:
             b._sources = op.sources
             parts = [
                 b.like(
-                    op, b.take(x, own, -1), b.take(weight, own, 1), b.mul(bias, float(not start))
+                    op, b.take(x, own, -1), b.take(weight, own, -1), b.mul(bias, float(not start))
                 )
                 for start, stop in pairwise(cuts)
                 for own in [np.sort(order[start:stop])]

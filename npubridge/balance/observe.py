@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from npubridge.balance.structure import attentions, down_projections
+from npubridge.balance.structure import attentions, is_hidden
 from npubridge.fusions.masks import MASKING
 from npubridge.ir.builder import Builder
 from npubridge.ir.program import Program
@@ -14,6 +14,7 @@ from npubridge.ir.rewrite import Journal
 from npubridge.ir.tensor import Array, Tensor
 from npubridge.quantize.realize import Realized
 from npubridge.quantize.recipe import Recipe
+from npubridge.quantize.sensitivity import backward_passes, work
 from npubridge.quantize.store import Store
 from npubridge.quantize.taps import run_taps
 from npubridge.targets.kernels import FLOAT, Kernels
@@ -24,6 +25,7 @@ MAX_WIDTH = 2048  # of a tensor whose covariance is kept
 _LARGEST_ROWS = 2  # of each sample
 _SCORE_ROWS = 48  # of each head, from each of a few samples
 _SCORE_SAMPLES = 4
+_GRADIENT_WORK = 1e11
 
 
 @dataclass
@@ -67,11 +69,13 @@ class Moments:
 
 @dataclass
 class Observations:
-    """Each mapping is by the op that the values go into."""
+    """By the op that the values go into, and by their role there."""
 
     sizes: dict[Tensor, list[Array]] = field(default_factory=dict)  # of a norm's rows
     moments: dict[tuple[Tensor, str], Moments] = field(default_factory=dict)
-    peaks: dict[Tensor, Array] = field(default_factory=dict)  # of each neuron
+    peaks: dict[Tensor, Array] = field(default_factory=dict)  # by activation, for each neuron
+    # The second moment of the gradients that reach a tensor: how much an error in it matters.
+    gradients: dict[tuple[Tensor, str], Moments] = field(default_factory=dict)
     # Some rows of scores [heads, rows, keys] with their values [heads, keys, width].
     attended: dict[Tensor, list[tuple[Array, Array]]] = field(default_factory=dict)
 
@@ -80,6 +84,7 @@ class Observations:
             {copies[op]: each for op, each in self.sizes.items()},
             {(copies[op], role): each for (op, role), each in self.moments.items()},
             {copies[op]: each for op, each in self.peaks.items()},
+            {(copies[op], role): each for (op, role), each in self.gradients.items()},
             {copies[op]: each for op, each in self.attended.items()},
         )
 
@@ -91,9 +96,8 @@ def observe(program: Program, store: Store, kernels: Kernels) -> Observations:
     for op in program.ops():
         if op.op == "normalize" and kernels.is_integer(op):
             wanted[op, "input"] = copies[op.inputs[0]]
-    for op in down_projections(program):
-        if op.scheme is None:
-            rows = b.reshape(copies[op.inputs[0]], (-1, op.inputs[0].shape[-1]))
+        if op.scheme is None and is_hidden(op):
+            rows = b.reshape(copies[op], (-1, op.shape[-1]))
             wanted[op, "peaks"] = b.reduce("max", b.unary("abs", rows), [0])
     for each in attentions(program):
         op = each.product
@@ -109,14 +113,31 @@ def observe(program: Program, store: Store, kernels: Kernels) -> Observations:
     seen = Observations()
     if not wanted:
         return seen
-    tapped = Program(copy.inputs, {str(index): x for index, x in enumerate(wanted.values())})
+    names = {f"{index} {role}": (op, role) for index, (op, role) in enumerate(wanted)}
+    results = {f"result {name}": x for name, x in copy.outputs.items()}
+    tapped = Program(copy.inputs, {name: wanted[key] for name, key in names.items()} | results)
     for op in tapped.ops():
         op.scheme = None
     legalize(tapped, Kernels(XNNPACK, FLOAT), Journal(), Journal())
-    floats = Realized(tapped, Recipe())
-    for _, values in run_taps(floats.inputs, [*map(floats.real, tapped.outputs.values())], store):
+    floats, outputs = Realized(tapped, Recipe()), tapped.outputs
+    for _, values in run_taps(floats.inputs, [floats.real(outputs[name]) for name in names], store):
         _record(seen, dict(zip(wanted, values, strict=True)))
+    keys = {
+        outputs[name]: key
+        for name, key in names.items()
+        if key[1] in ("input", "result") and key in seen.moments
+    }
+    feeds = list(store.some(max(1, int(_GRADIENT_WORK / work(tapped)))))
+    for visit in backward_passes(tapped, feeds, results):
+        if key := keys.get(visit.op):
+            seen.gradients.setdefault(key, Moments()).add(_rows(visit.gradient, key[1]))
     return seen
+
+
+def _rows(x: Array, role: str) -> Array:
+    """[groups, rows, width], with a group for each head."""
+    heads = x[None] if role == "input" else _by_head(x).swapaxes(0, 1)
+    return heads.reshape(len(heads), -1, x.shape[-1])
 
 
 def _right_rows(b: Builder, product: Tensor, *, transposed: bool) -> Tensor:
@@ -145,9 +166,8 @@ def _record(seen: Observations, values: Mapping[tuple[Tensor, str], Array]) -> N
             sizes = x.std(axes) if op.attrs["centre"] else np.sqrt(np.square(x).mean(axes))
             seen.sizes.setdefault(op, []).append(sizes.ravel())
             if axes == (op.rank - 1,) and op.shape[-1] <= MAX_WIDTH:
-                rows = x.reshape(1, -1, x.shape[-1])
+                rows = _rows(x, role)
         elif x.shape[-1] <= MAX_WIDTH:
-            heads = _by_head(x).swapaxes(0, 1)
-            rows = heads.reshape(len(heads), -1, x.shape[-1])
+            rows = _rows(x, role)
         if rows is not None:
             seen.moments.setdefault((op, role), Moments()).add(rows)

@@ -5,7 +5,6 @@ rotation then spreads all directions over the channels. The weights on both side
 each norm gets the shrunk directions back for its variance.
 """
 
-import os
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -17,7 +16,10 @@ from npubridge.ir.program import Program
 from npubridge.ir.tensor import Array, Tensor
 
 _MIN_WIDTH = 16
-_SHRUNK = int(os.environ.get("K", 31))  # directions; with the mean's, a norm has 32 to restore
+_ROUNDS = 3
+_RANGE_DAMPING = 0.002
+_WEIGHTS_SHARE = 0.2
+_SHRUNK = 31  # directions; with the mean's, a norm has 32 to restore
 
 
 def rotate_streams(program: Program, seen: Observations) -> bool:
@@ -48,29 +50,35 @@ def _centring(norm: Tensor) -> Array:
 
 
 def _basis(norms: Sequence[Tensor], seen: Observations) -> Array:
+    """One basis serves the whole stream, so each norm's input counts by the harm that it does."""
     width = norms[0].shape[-1]
-    moment, readers = np.zeros((2, width, width))
-    for norm in norms:
-        moments, centring = seen.moments[norm, "input"], _centring(norm)
-        moment += _unit(moments.extreme[0])
-        # An error along a row changes its variance, and so all of the row.
-        readers += (
-            float(os.environ.get("RAD", 1)) * _unit(centring @ moments.second[0] @ centring) / width
-        )
-        layers = list(_weights_after(norm))
-        for op in layers:
-            rows = op.inputs[1].value.reshape(-1, width).astype(np.float64) @ centring
-            readers += _unit(rows.T @ rows) / len(layers)
-    moment = bases.damped(moment, float(os.environ.get("DS", 0.002)))
-    values, vectors = np.linalg.eigh(
-        bases.best_metric(moment, bases.damped(readers, float(os.environ.get("DG", 0.02))))
-    )
-    count = min(_SHRUNK, width // 4) if _SHRUNK < 200 else width
-    factors = np.ones(width)
-    factors[:count] = np.sqrt(
-        values[:count] / (np.median(values[count:]) if count < width else values[-1])
-    )
-    return bases.spreading(vectors * factors, moment)
+    moments = [
+        bases.damped(seen.moments[norm, "input"].extreme[0], _RANGE_DAMPING) for norm in norms
+    ]
+    readers = [_importance(norm, seen) for norm in norms]
+    basis = np.eye(width)
+    for _ in range(_ROUNDS if len(norms) > 1 else 1):
+        stored, restored = basis @ basis.T, np.linalg.inv(basis @ basis.T)
+        pairs = list(zip(moments, readers, strict=True))
+        moment = _unit(np.sum([s * np.vdot(g, restored) for s, g in pairs], axis=0))
+        reader = _unit(np.sum([g * np.vdot(s, stored) for s, g in pairs], axis=0))
+        values, vectors = np.linalg.eigh(bases.best_metric(moment, reader))
+        count = min(_SHRUNK, width // 4)
+        factors = np.ones(width)
+        factors[:count] = np.sqrt(values[:count] / np.median(values[count:]))
+        basis = vectors * factors
+    return bases.spreading(basis, moment)
+
+
+def _importance(norm: Tensor, seen: Observations) -> Array:
+    """Of an error in each direction. Few gradients show few, so the weights add theirs."""
+    width, centring = norm.shape[-1], _centring(norm)
+    layers = (op.inputs[1].value.reshape(-1, width) @ centring for op in _weights_after(norm))
+    by_weights = _unit(sum((_unit(rows.T @ rows) for rows in layers), np.zeros((width, width))))
+    if (found := seen.gradients.get((norm, "input"))) is None:
+        return bases.damped(by_weights * 1e-20)
+    total = found.outer[0]
+    return bases.damped(total + _WEIGHTS_SHARE * np.trace(total) * by_weights)
 
 
 def _unit(matrix: Array) -> Array:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from npubridge.ir.matching import is_pointwise_on_one_tensor, private
+from npubridge.ir.matching import is_pointwise_on_one_tensor, mixes_channels, private
 from npubridge.ir.program import Program
 from npubridge.ir.tensor import Tensor
 
@@ -47,20 +47,17 @@ def _traced(product: Tensor) -> Attention:
     return Attention(product, None)
 
 
-def down_projections(program: Program) -> list[Tensor]:
-    """The dense layers that read another one through an activation, or a gated pair of them."""
+def is_hidden(x: Tensor) -> bool:
+    """Whether x is an activation of a layer that weights compute, or a gated pair of such."""
 
-    def is_hidden(x: Tensor, depth: int = 4) -> bool:
-        if not x.has_one_reader or not depth:
+    def follows_weights(t: Tensor, depth: int) -> bool:
+        if not t.has_one_reader or not depth:
             return False
-        if x.op == "mul" and len(x.operands) == 2:
-            return all(t.shape == x.shape and is_hidden(t, depth - 1) for t in x.operands)
-        return x.op == "dense" or (
-            is_pointwise_on_one_tensor(x) and is_hidden(x.inputs[0], depth - 1)
-        )
+        if t.op == "mul" and len(t.operands) == 2:
+            return all(
+                each.shape == t.shape and follows_weights(each, depth - 1) for each in t.operands
+            )
+        is_unary = is_pointwise_on_one_tensor(t) and t.dtype == "float32"
+        return mixes_channels(t) or (is_unary and follows_weights(t.inputs[0], depth - 1))
 
-    return [
-        op
-        for op in program.ops()
-        if op.op == "dense" and op.inputs[0].op != "dense" and is_hidden(op.inputs[0])
-    ]
+    return not mixes_channels(x) and x.rank > 0 and follows_weights(x, 4)

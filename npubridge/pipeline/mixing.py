@@ -11,10 +11,8 @@ from npubridge.ir.tensor import QUANTIZED, Scheme, Tensor
 from npubridge.pipeline.candidates import Candidate
 from npubridge.pipeline.options import Options
 from npubridge.pipeline.prepare import lowered
-from npubridge.pipeline.reference import work
-from npubridge.quantize.measure import energy
 from npubridge.quantize.recipe import Recipe, Step
-from npubridge.quantize.sensitivity import sensitivity
+from npubridge.quantize.sensitivity import sensitivity, work
 from npubridge.quantize.store import Store
 from npubridge.quantize.widths import Plan, Side, gain_db, plans
 from npubridge.targets.kernels import FLOAT
@@ -120,11 +118,7 @@ def _ranked(
     program, kernels = model.program, model.kernels
     count = int(np.clip(_SENSITIVITY_WORK / work(program), 1, 25))
     checks = narrow.calibration.checks[:count]
-    energies = [
-        sum(energy(np.nan_to_num(each.expected[index], posinf=0, neginf=0)) for each in checks)
-        for index in range(len(program.outputs))
-    ]
-    noise = sensitivity(program, narrow.recipe(), [each.feed for each in checks], energies)
+    noise = sensitivity(program, narrow.recipe(), [each.feed for each in checks])
     stays = {op for op in program.ops() if not kernels.runs_in(op, wide)}
     # An activation without a wide kernel has a form of several ops that have one.
     costly = {op for op in stays if SPECS[op.op].layout is Layout.ELEMENTWISE}

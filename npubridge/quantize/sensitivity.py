@@ -5,7 +5,7 @@ that projection's gradient. Independent errors add in energy.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,8 +14,9 @@ from npubridge.ir.gradients import backward, through_clamp
 from npubridge.ir.ops import SPECS, evaluate, is_weighted
 from npubridge.ir.program import Program
 from npubridge.ir.tensor import QUANTIZED, Array, Tensor
+from npubridge.quantize.realize import Realized
 from npubridge.quantize.recipe import Recipe
-from npubridge.quantize.taps import Feed
+from npubridge.quantize.taps import Feed, run_taps
 from npubridge.quantize.weights import stored_weights
 
 
@@ -31,66 +32,69 @@ class Noise:
     weights: defaultdict[Tensor, float] = field(default_factory=lambda: defaultdict(float))
 
 
-def sensitivity(
-    program: Program, recipe: Recipe, feeds: Iterable[Feed], energies: list[float]
-) -> Noise:
-    """`energies` are those of the outputs over these feeds, so that all count alike."""
-    noise, generator = Noise(), np.random.default_rng(0)
-    for feed in feeds:
-        values = dict(zip(program.inputs.values(), feed, strict=True))
-        for op in program.ops():
-            values[op] = evaluate(
-                op.op,
-                [t.value if t.is_constant else values[t] for t in op.inputs],
-                op.attrs,
-                op.dtype,
-            )
-        seeds = [
-            generator.choice(np.array([-1, 1], np.float32), x.shape)
-            / np.float32(np.sqrt(energy + 1e-30))
-            for x, energy in zip(program.outputs.values(), energies, strict=True)
-        ]
-        for tensor, reader, gradient in _gradients(program, values, seeds, recipe, noise):
-            if tensor in recipe.quants and not (
-                reader.op in SPECS and SPECS[reader.op].moves_only and reader.op != "concat"
-            ):
-                noise.edges[tensor, reader] += _energy(
-                    gradient * _rounding_error(tensor, values[tensor], recipe)
-                )
+@dataclass(frozen=True)
+class Visit:
+    """One op on the way back."""
+
+    op: Tensor
+    inputs: list[Array]
+    gradient: Array  # of its result, before its clamp
+    sent: dict[Tensor, Array]  # to each real operand
+
+
+def sensitivity(program: Program, recipe: Recipe, feeds: Sequence[Feed]) -> Noise:
+    noise = Noise()
+    for visit in backward_passes(program, feeds):
+        op = visit.op
+        if is_weighted(op):
+            noise.weights[op] += _weight_noise(op, recipe, visit.inputs[0], visit.gradient)
+        if op.op in SPECS and SPECS[op.op].moves_only and op.op != "concat":
+            continue
+        for x, gradient in visit.sent.items():
+            if x in recipe.quants:
+                error = _rounding_error(x, visit.inputs[op.inputs.index(x)], recipe)
+                noise.edges[x, op] += _energy(gradient * error)
     return noise
 
 
-def _gradients(
-    program: Program, values: dict[Tensor, Array], seeds: list[Array], recipe: Recipe, noise: Noise
-) -> Iterator[tuple[Tensor, Tensor, Array]]:
-    """For each edge, from the outputs back. Values are dropped once they are not needed."""
-    totals: dict[Tensor, Array] = {}
-    for (name, x), seed in zip(program.outputs.items(), seeds, strict=True):
-        if x.dtype == "float32" and not x.is_constant:
-            totals[x] = totals.get(x, 0) + seed
-            yield (
-                x,
-                next(op for op in x.readers if op.op == "output" and op.attrs["name"] == name),
-                seed,
-            )
-    for op in reversed(program.ops()):
-        result = values.pop(op)
-        if op not in totals:
-            continue
-        gradient = through_clamp(op, result, totals.pop(op))
-        inputs = [x.value if x.is_constant else values[x] for x in op.inputs]
-        if is_weighted(op):
-            noise.weights[op] += _weight_noise(op, recipe, inputs[0], gradient)
-        for x in dict.fromkeys(op.operands):
-            if x.dtype == "float32":
-                own = [
-                    backward(op, i, inputs, result, gradient)
-                    for i, t in enumerate(op.inputs)
-                    if t is x
-                ]
-                sent = sum(own[1:], own[0])
-                totals[x] = totals[x] + sent if x in totals else sent
-                yield x, op, sent
+def backward_passes(
+    program: Program, feeds: Sequence[Feed], names: Collection[str] | None = None
+) -> Iterator[Visit]:
+    """For each feed, from the named outputs back. Each is divided by its own size."""
+    generator, ops = np.random.default_rng(0), program.ops()
+    sinks = [
+        op for x in dict.fromkeys(program.outputs.values()) for op in x.readers if op.op == "output"
+    ]
+    sinks = [op for op in sinks if names is None or op.attrs["name"] in names]
+    floats = Realized(program, Recipe())
+    runs = run_taps(floats.inputs, [floats.real(sink.inputs[0]) for sink in sinks], feeds)
+    energies = np.sum([[_energy(x.astype(np.float32)) for x in each] for _, each in runs], axis=0)
+    for feed in feeds:
+        values = dict(zip(program.inputs.values(), feed, strict=True))
+        for op in ops:
+            inputs = [x.value if x.is_constant else values[x] for x in op.inputs]
+            values[op] = evaluate(op.op, inputs, op.attrs, op.dtype)
+        totals: dict[Tensor, Array] = {}
+        for sink, energy in zip(sinks, energies, strict=True):
+            for x in sink.operands if sink.dtype == "float32" else ():
+                size = np.float32(np.sqrt(energy + 1e-20))
+                seed = generator.choice(np.array([-1, 1], np.float32), x.shape) / size
+                totals[x] = totals.get(x, 0) + seed
+                yield Visit(sink, [values[x]], seed, {x: seed})
+        for op in reversed(ops):
+            result = values.pop(op)
+            if op not in totals:
+                continue
+            gradient = through_clamp(op, result, totals.pop(op))
+            inputs = [x.value if x.is_constant else values[x] for x in op.inputs]
+            sent: dict[Tensor, Array] = {}
+            for index, x in enumerate(op.inputs):
+                if x.dtype == "float32" and not x.is_constant:
+                    own = backward(op, index, inputs, result, gradient)
+                    sent[x] = sent[x] + own if x in sent else own
+            for x, own in sent.items():
+                totals[x] = totals[x] + own if x in totals else own
+            yield Visit(op, inputs, gradient, sent)
 
 
 def _rounding_error(tensor: Tensor, value: Array, recipe: Recipe) -> Array:
@@ -110,3 +114,8 @@ def _weight_noise(op: Tensor, recipe: Recipe, x: Array, gradient: Array) -> floa
 def _energy(x: Array) -> float:
     flat = x.ravel()
     return float(np.nan_to_num(flat @ flat, posinf=0))
+
+
+def work(program: Program) -> int:
+    """What numpy needs to run a program, in multiply-accumulates."""
+    return sum(SPECS[op.op].macs(op) + 50 * op.size + 10**5 for op in program.ops()) + 1
