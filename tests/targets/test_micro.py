@@ -95,6 +95,16 @@ def test_arg_max_with_a_reshape_after_it(target, options):
     assert_runs_on_the_device(result, inputs)
 
 
+def test_the_u85_hands_its_truth_values_to_the_cpu_as_integers():
+    result, inputs, wanted, got = converted(
+        lambda n, a: n.Less(a, np.int32(3)), "ethos-u85", a=whole("int32", 0, 6, 4, 8)
+    )
+    placed = [(op.dtype, op.device) for op in result.report.ops]
+    assert placed == [("bool", "npu"), ("int32", "npu"), ("int8", "cpu")]
+    np.testing.assert_array_equal(got, wanted)
+    assert_runs_on_the_device(result, inputs)
+
+
 FLOAT_OPS = {
     "SIGN": lambda n, x: n.Sign(x),
     "POW": lambda n, x: n.Concat(n.Pow(n.Abs(x), 1.7), n.Pow(x, -5), n.Pow(2, x), axis=0),

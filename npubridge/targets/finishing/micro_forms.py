@@ -26,6 +26,7 @@ def decomposed(file: FileModel, target: Target) -> FileModel:
         if op.name == "RESHAPE" and (op.inputs[0] in shared or len(readers[op.inputs[0]]) > 1):
             shared.add(op.output)
     resized = {op.output for op in file.operators if op.name in facts.RESIZES.split()}
+    from_npu = {op.output for op in file.operators if not target._refusal(op)}
 
     def form_of(op: Operator) -> Form | None:
         # Vela cannot parse these two unless they are quantized, even to leave them on the CPU.
@@ -40,6 +41,10 @@ def decomposed(file: FileModel, target: Target) -> FileModel:
                 return _reshape_of_copy
             if op.name == "CONCATENATION" and op.options["axis"] == 0 and resized & {*op.inputs}:
                 return _stacked_as_rows
+        # Vela does not turn the U85's own true into 1 where a CPU op reads it.
+        is_truth = op.name == "CAST" and op.inputs[0].dtype == "bool"
+        if is_truth and op.inputs[0] in from_npu and op.output not in from_npu:
+            return lambda b, op: b.op("cast", b.cast(op.inputs[0], "int32"), to=op.output.dtype)
         return None if TFLITE_MICRO.has_kernel(op) else _FORMS.get(op.name)
 
     operators = []
