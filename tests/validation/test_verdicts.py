@@ -9,7 +9,7 @@ from onnx import TensorProto, helper
 
 from npubridge.validation.runner import single_ops
 from npubridge.validation.runner.interpreter import Backend, InterpreterSession
-from npubridge.validation.runner.model import read_model
+from npubridge.validation.runner.model import FULLY_CONNECTED, read_model
 from npubridge.validation.runner.samples import arrange, encode
 
 PASSED, SETUP_FAILED, MISMATCH = 0, 2, 3
@@ -30,6 +30,7 @@ def test_a_bundle_runs_on_its_own(case, python, on_device):
     "options",
     [
         {"target": "apu"},
+        {"target": "xnnpack"},
         {"target": "apu", "precision": "uint8", "io_dtype": "uint8"},
         {"target": "edgetpu", "io_dtype": "uint8", "io_layout": "nhwc"},
         {"target": "ethos-u", "precision": "int16"},
@@ -39,11 +40,14 @@ def test_a_bundle_runs_on_its_own(case, python, on_device):
     ids=lambda options: "-".join(options.values()),
 )
 def test_every_precision_passes(make_case, options, python, on_device):
-    status, report = on_device(python, make_case(**options).bundle)
+    made = make_case(**options)
+    status, report = on_device(python, made.bundle)
     runtime = report["device"]["runtime"]
-    # Ethos-U files have per-channel FULLY_CONNECTED. The boards' reference kernels get it wrong,
-    # and so do the optimized ones of 2.7.
-    is_per_channel = options.get("target") == "ethos-u"
+    # The boards' reference kernels get per-channel FULLY_CONNECTED wrong, and so do the optimized
+    # ones of 2.7.
+    model = read_model(str(made.model))
+    dense = [op for op in model.operators if op.code == FULLY_CONNECTED]
+    is_per_channel = any(model.tensors[op.inputs[1]].per_channel for op in dense)
     if is_per_channel and runtime.endswith(" 2.7.0"):
         assert status != PASSED
         assert "is too old for this file" in json.dumps(report)
