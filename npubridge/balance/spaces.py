@@ -52,14 +52,14 @@ def is_dense(op: Tensor) -> bool:
     return mixes_channels(op) and op.inputs[1].steps is None
 
 
-def _is_used_by_weights(x: Tensor) -> bool:
+def is_used_by_weights(x: Tensor) -> bool:
     return all(
         is_dense(op)
         or (
             op.op != "output"
             and carriers(op) == [x]
             and op.op not in ("add", "sub")
-            and _is_used_by_weights(op)
+            and is_used_by_weights(op)
         )
         for op in x.readers
     )
@@ -80,7 +80,7 @@ def _rewire(program: Program, readers: Collection[Tensor], old: Tensor, new: Ten
 
 def close_norm(program: Program, norm: Tensor) -> None:
     """Let only weights read a norm. Its gain and offset become a dense layer where others do."""
-    if _is_used_by_weights(norm):
+    if is_used_by_weights(norm):
         return
     b, x, factors, bias = Builder(), norm, np.ones(1), np.zeros(1)
     while x.has_one_reader and (op := x.readers[0]).op in ("mul", "add"):
@@ -99,26 +99,42 @@ def close_norm(program: Program, norm: Tensor) -> None:
     _rewire(program, others, x, _dense_after(b, norm, factors, bias))
 
 
+def stream_of(norm: Tensor) -> dict[Tensor, None]:
+    members, pending = dict[Tensor, None](), [norm.inputs[0]]
+    while pending:
+        if (x := pending.pop()) not in members:
+            members[x] = None
+            pending += carriers(x) or []
+            pending += [op for op in x.readers if _carries(op, x)]
+    return members
+
+
+def _carries(op: Tensor, x: Tensor) -> bool:
+    return op.op != "output" and x in (carriers(op) or ())
+
+
+def _is_foreign(x: Tensor) -> bool:
+    """Whether a tensor enters the stream from an op that cannot absorb a basis."""
+    return carriers(x) is None and not is_dense(x) and not is_table(x)
+
+
+def _foreign_readers(x: Tensor, norms: Collection[Tensor]) -> list[Tensor]:
+    return [op for op in x.readers if not (op in norms or is_dense(op) or _carries(op, x))]
+
+
+def open_edges(members: Collection[Tensor], norms: Collection[Tensor]) -> int:
+    return sum(_is_foreign(x) or bool(_foreign_readers(x, norms)) for x in members)
+
+
 def closed_stream(program: Program, norm: Tensor, norms: Collection[Tensor]) -> list[Tensor]:
     """The stream that a norm reads. After this, only weights and norms stand at its edges."""
-    b, members, pending = Builder(), dict[Tensor, None](), [norm.inputs[0]]
-    while pending:
-        if (x := pending.pop()) in members:
-            continue
-        members[x] = None
-        pending += carriers(x) or []
-        pending += [op for op in x.readers if op.op != "output" and x in (carriers(op) or ())]
+    b, members = Builder(), stream_of(norm)
     for x in list(members):
-        inside = [
-            op
-            for op in x.readers
-            if op in norms or is_dense(op) or (op in members and x in (carriers(op) or ()))
-        ]
-        if carriers(x) is None and not is_dense(x) and not is_table(x):
+        if _is_foreign(x):
             del members[x]
             entry = _dense_after(b, x, np.ones(1), np.zeros(1))
             members[entry] = None
-            _rewire(program, [op for op in inside if not is_dense(op)], x, entry)
-        elif outside := [op for op in x.readers if op not in inside]:
+            _rewire(program, [op for op in x.readers if op in norms or _carries(op, x)], x, entry)
+        elif outside := _foreign_readers(x, norms):
             _rewire(program, outside, x, _dense_after(b, x, np.ones(1), np.zeros(1)))
     return list(members)

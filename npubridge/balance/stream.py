@@ -17,6 +17,7 @@ from npubridge.ir.tensor import Array, Tensor
 
 _MIN_WIDTH = 16
 _ROUNDS = 3
+_NORMS_FOR_AN_EDGE = 4
 _RANGE_DAMPING = 0.002
 _WEIGHTS_SHARE = 0.2
 _SHRUNK = 31  # directions; with the mean's, a norm has 32 to restore
@@ -37,6 +38,37 @@ def rotate_streams(program: Program, seen: Observations) -> bool:
         for norm in own:
             del waiting[norm]
     return bool(norms)
+
+
+def rotate_freely(program: Program) -> bool:
+    """A plain rotation, which needs no samples, of each stream whose edges are weights already.
+
+    It adds no op. Where only centred norms read the stream, the writers centre it too.
+    """
+    norms = [
+        op for op in program.ops() if op.op == "normalize" and op.attrs["axes"] == (op.rank - 1,)
+    ]
+    waiting, done = dict.fromkeys(op for op in norms if op.shape[-1] >= _MIN_WIDTH), False
+    while waiting:
+        first = next(iter(waiting))
+        members = spaces.stream_of(first)
+        own = [op for x in members for op in x.readers if op in waiting]
+        waiting = {op: None for op in waiting if op not in own}
+        edges = sum(not spaces.is_used_by_weights(op) for op in own) + spaces.open_edges(
+            members, own
+        )
+        readers = [op for x in members for op in x.readers if op not in members]
+        centred = [op in own and op.attrs["centre"] for op in readers]
+        # Each open edge costs a dense layer, so a post-norm model is left as it is.
+        if edges * _NORMS_FOR_AN_EDGE > len(own) or any(centred) != all(centred):
+            continue
+        for norm in own:
+            spaces.close_norm(program, norm)
+        basis = bases.flat_rotation(first.shape[-1])
+        _rotate(spaces.closed_stream(program, first, own), own, basis, centre=all(centred))
+        program.relinked()
+        done = True
+    return done
 
 
 def _weights_after(x: Tensor) -> Iterator[Tensor]:
@@ -77,7 +109,7 @@ def _importance(norm: Tensor, seen: Observations) -> Array:
     by_weights = _unit(sum((_unit(rows.T @ rows) for rows in layers), np.zeros((width, width))))
     if (found := seen.gradients.get((norm, "input"))) is None:
         return bases.damped(by_weights * 1e-20)
-    total = found.outer[0]
+    total = found.second[0]
     return bases.damped(total + _WEIGHTS_SHARE * np.trace(total) * by_weights)
 
 
@@ -85,8 +117,12 @@ def _unit(matrix: Array) -> Array:
     return np.asarray(matrix / max(np.trace(matrix), 1e-30))
 
 
-def _rotate(members: Sequence[Tensor], norms: Sequence[Tensor], basis: Array) -> None:
+def _rotate(
+    members: Sequence[Tensor], norms: Sequence[Tensor], basis: Array, *, centre: bool = False
+) -> None:
     b, inverse = Builder(), np.linalg.inv(basis)
+    if centre:
+        basis = basis - basis.mean(axis=0)
 
     def read(op: Tensor, restoring: Array) -> None:
         x, weight, bias = op.inputs
@@ -108,7 +144,7 @@ def _rotate(members: Sequence[Tensor], norms: Sequence[Tensor], basis: Array) ->
             if spaces.is_dense(reader):
                 read(reader, inverse)
     for norm in norms:
-        restoring = inverse @ _centring(norm)
+        restoring = inverse if centre else inverse @ _centring(norm)
         for reader in _weights_after(norm):
             read(reader, restoring)
         values, vectors = np.linalg.eigh(restoring @ restoring.T - np.eye(len(basis)))

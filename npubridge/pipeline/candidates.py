@@ -41,9 +41,8 @@ class Typing:
             for name, port in model.inputs.items()
             if port.state
         ]
-        halves = self.options.precision == "float16"
-        base = Recipe(half_weights=halves, weight_bits=self.options.weight_bits)
-        return Planner(program, self.options.target, types, states, base)
+        halved = {op for op in program.ops() if model.kernels.precision_of(op) == "float16"}
+        return Planner(program, self.options.target, types, states, halved)
 
     def integer_tensors(self, types: Mapping[Tensor, str]) -> list[Tensor]:
         program = self.model.program
@@ -116,9 +115,8 @@ class Candidate:
     def unseeing(self, recipe: Recipe) -> Recipe:
         """The recipe with ranges that the held-out samples had no part in."""
         seen = self.calibration.seen.without_held_out()
-        return replace(
-            self.planner.recipe(seen, self.settings, recipe.factors), weights=recipe.weights
-        )
+        other = self.planner.recipe(seen, self.settings, recipe.factors)
+        return replace(recipe, ranges=other.ranges, quants=other.quants)
 
     def snr_db(self, checks: Sequence[Sample], recipe: Recipe | None = None) -> float:
         """Of the worst output. Unless a recipe is given, the ranges leave held-out samples out."""

@@ -5,6 +5,7 @@ from copy import copy
 from dataclasses import dataclass, replace
 
 from npubridge import fusions
+from npubridge.balance.stream import rotate_freely
 from npubridge.frontend.graph import Graph, Node
 from npubridge.ir.program import Program
 from npubridge.ir.rewrite import Journal, rewrite
@@ -34,6 +35,7 @@ class Prepared:
     notes: list[str]
     graph: Graph
     whole_fusions: Journal  # those that made `whole`
+    is_rebalanced: bool = False
 
     def selects(self, wanted: Collection[str], sources: Sequence[str], operator: str) -> bool:
         """Whether some patterns mean an operator."""
@@ -66,6 +68,11 @@ def prepare(graph: Graph, options: Options) -> Prepared:
         if fused.counts.total() > before:
             rewrite(program, fusions.fusions(), fused)
     program = laid_out(program, fused)
+    if options.precision == "dynamic" and not kernels.quantized and rotate_freely(program):
+        rewrite(program, fusions.fusions(), fused)
+        notes.append(
+            "The residual stream is rotated, which spreads its outliers over all channels."
+        )
     model = Prepared(
         source, program, program, inputs, outputs, kernels, nodes, fused, fused, notes, graph, fused
     )

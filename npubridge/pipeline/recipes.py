@@ -11,6 +11,7 @@ from npubridge.ir.bounds import clamped
 from npubridge.ir.ops import SPECS
 from npubridge.ir.tensor import QUANTIZED, Interval, Tensor
 from npubridge.pipeline.candidates import Candidate, Typing
+from npubridge.pipeline.compression import with_formats
 from npubridge.pipeline.mixing import mixed
 from npubridge.pipeline.options import Options
 from npubridge.pipeline.padding import with_padded_feeds
@@ -28,6 +29,7 @@ _STAND_IN: Interval = (-4.0, 4.0)
 _MIN_SAMPLES = 8  # for a search
 _FITTING_FEEDS = {"balanced": 33, "best": 100}
 _FITTING_BYTES = 2**22  # for each of those
+_SENSITIVITY_FEEDS = 24
 _RESCUE_BELOW_DB = 10.0  # at which even effort="fast" equalizes
 
 
@@ -53,8 +55,8 @@ def from_samples(model: Prepared, options: Options, store: Store) -> Decision:
     if len(store) * batch_size(model) < _MIN_SAMPLES or len(store) < 2:
         effort = "fast"
     store = with_padded_feeds(model.whole, store, notes) if integer else store
-    best = Candidate.of(model, options, store, effort != "fast")
-    fit = partial(_fitted, options=options, store=store, effort=effort if integer else "fast")
+    best = Candidate.of(model, options, store, integer and effort != "fast")
+    fit = partial(_fitted, options=options, store=store, effort=effort)
     if integer:
         best, steps = _searched(best, options, store, effort)
     if integer and (options.precision == "mixed" or options.mixed_precision_db is not None):
@@ -106,12 +108,16 @@ def _settle(candidate: Candidate, options: Options, effort: str) -> tuple[float,
 def _fitted(
     candidate: Candidate, options: Options, store: Store, effort: str
 ) -> tuple[Recipe, list[Step]]:
-    if effort == "fast":
-        return candidate.recipe(), []
+    few = list(store.some(_SENSITIVITY_FEEDS)) if options.weight_bits < 8 else []
+    recipe = with_formats(candidate.typing, candidate.recipe(), few)
+    if effort == "fast" or not (recipe.formats or candidate.model.kernels.quantized):
+        return recipe, []
     size = 4 * sum(tensor.size for tensor in candidate.model.program.inputs.values())
-    count = min(_FITTING_FEEDS[effort], max(4, _FITTING_FEEDS[effort] * _FITTING_BYTES // size))
+    most = _FITTING_FEEDS[effort] * (3 if size < _FITTING_BYTES // 256 else 1)
+    count = min(most, max(4, most * _FITTING_BYTES // size))
     search = Search(candidate.planner, candidate.calibration, options.progress)
-    return search.with_fitted_weights(candidate.recipe(), list(store.some(count))), search.steps
+    thorough = bool(recipe.formats) or candidate.model.is_rebalanced
+    return search.with_fitted_weights(recipe, list(store.some(count)), thorough), search.steps
 
 
 def from_source_scales(model: Prepared, options: Options) -> Decision:
@@ -145,15 +151,17 @@ def from_source_scales(model: Prepared, options: Options) -> Decision:
         )
     finite = {t: _STAND_IN if _is_open(each) else each for t, each in bounds.items()}
     typing.respect_ranges(finite | {t: bounds[t] for t in bounds if t.op == "log_softmax"})
-    recipe = typing.planner().with_ranges(finite)
+    recipe = with_formats(typing, typing.planner().with_ranges(finite), ())
     return Decision(model, recipe, notes=typing.notes, warnings=warnings + typing.warnings)
 
 
 def with_stand_ins(model: Prepared, options: Options) -> Recipe:
     """Scales that only serve to show where each op would run."""
-    program, planner = model.program, Typing(model, options).planner()
+    program, typing = model.program, Typing(model, options)
+    planner = typing.planner()
     bounds = ranges.static_ranges(program, ranges.demands(program, planner.types, None))
-    return planner.with_ranges({t: clamped(each, _STAND_IN) for t, each in bounds.items()})
+    finite = {t: clamped(each, _STAND_IN) for t, each in bounds.items()}
+    return with_formats(typing, planner.with_ranges(finite), ())
 
 
 def _source_warnings(model: Prepared) -> list[str]:

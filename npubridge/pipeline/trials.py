@@ -1,6 +1,7 @@
 """Trying the rewrites that keep the float result. Each stays only if held-out samples gain."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from npubridge import fusions
 from npubridge.balance import STEPS, balanced
@@ -43,7 +44,8 @@ def rebalanced(
     def made(names: Collection[str]) -> tuple[Prepared, list[str]]:
         program, done = balanced(model.whole, seen, names)
         rewrite(program, fusions.fusions(), Journal())
-        return lowered(model, laid_out(program, Journal()), options), done
+        rewritten = lowered(model, laid_out(program, Journal()), options)
+        return replace(rewritten, is_rebalanced=True), done
 
     def score(trial: Prepared) -> float:
         candidate = Candidate.of(trial, options, store.some(few), per_channel)

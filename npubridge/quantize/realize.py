@@ -15,8 +15,9 @@ from npubridge.ir.tensor import QUANTIZED, UNBOUNDED, Array, Interval, Quant, Te
 from npubridge.layout.boundary import Casts, Port
 from npubridge.lowering.clamps import channel_affine
 from npubridge.quantize import weights
+from npubridge.quantize.dynamic import hybrid
 from npubridge.quantize.guards import guarded, guarded_index
-from npubridge.quantize.recipe import Recipe, Weights
+from npubridge.quantize.recipe import Format, Recipe, Weights
 from npubridge.quantize.scales import is_negligible_addend
 from npubridge.quantize.weights import at_least, covering
 from npubridge.targets.kernels import FLOAT, written_clamp
@@ -147,13 +148,15 @@ class Realized:
         return self._free(op, dtype, quant)
 
     def _in_float(self, op: Tensor) -> Tensor:
+        if op in self.recipe.formats:
+            return self._clamped(op, hybrid(op, self.real(op.operands[0]), self.recipe))
         inputs = [self.real(tensor) for tensor in op.inputs]
         if (index := guarded_index(op)) is not None and not (x := op.inputs[index]).is_constant:
             quant = self.typed[x].quant
             if self.recipe.types and (quant or (x in self._rounded and bounds(x, 2)[0] <= 0)):
                 inputs[index] = guarded(op, x, inputs[index], quant)
         # Depthwise weights are few, and change their order as they are written.
-        if self.recipe.has_half_weights(op) and not is_depthwise(op):
+        if op in self.recipe.halved and not is_depthwise(op):
             inputs = [self._halved(tensor) for tensor in inputs]
         if is_weighted(op) and (op in self.recipe.factors or op.inputs[0] in self.recipe.factors):
             rows, bias = weights.stored_weights(op, self.recipe)
@@ -177,10 +180,12 @@ class Realized:
         assert x.quant is not None
         limit = self.recipe.max_product_ratio if x.dtype == "uint8" else None
         floor = _MARGIN * x.quant.scale * float(given.scales.max()) / (limit or _MAX_CONV_RATIO)
-        constants = weights.constants_of(given, op.inputs[1].shape, x.quant)
+        constants = weights.constants_of(
+            given, op.inputs[1].shape, x.quant, self.recipe.formats.get(op, Format())
+        )
         quant = at_least(quant, floor)
         if self.simulate and x.dtype == "int16":
-            rows = given.quantized * given.scales[:, None]
+            rows = given.real()
             real = (
                 constant(rows.reshape(op.inputs[1].shape)),
                 constant(given.bias.astype(np.float32)),

@@ -3,7 +3,22 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from npubridge.ir.tensor import Array, Interval, Quant, Tensor
+
+
+@dataclass(frozen=True)
+class Format:
+    """How one op's weights, or one table, are stored."""
+
+    bits: int = 8
+    block: int = 0  # how many weights of a row share a scale; 0 for all
+    packed: bool = False  # two values in a byte; otherwise 4-bit values lie in int8
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        return (-127, 127) if self.bits == 8 else (-8, 7)
 
 
 @dataclass(frozen=True)
@@ -11,9 +26,14 @@ class Weights:
     """The quantized constants of a weighted op; the bias is still real."""
 
     quantized: Array
-    scales: Array  # one, or one for each output channel
+    scales: Array  # one, one for each output channel, or [channels, blocks]
     zero: int
     bias: Array
+
+    def real(self) -> Array:
+        scales = self.scales.reshape(len(self.scales), -1, 1)
+        blocks = self.quantized.reshape(len(self.quantized), scales.shape[1], -1)
+        return np.asarray((blocks - np.float32(self.zero)) * scales).reshape(len(blocks), -1)
 
 
 @dataclass(frozen=True)
@@ -29,18 +49,12 @@ class Recipe:
     quants: Mapping[Tensor, Quant] = field(default_factory=dict)
     # Rounded with care; any others are rounded to the nearest step.
     weights: Mapping[Tensor, Weights] = field(default_factory=dict)
-    half_weights: bool = False  # of the ops that have no scheme of their own
+    halved: Collection[Tensor] = ()  # the float ops whose constants are stored as float16
     max_product_ratio: float | None = None
     # Ops that keep their input's scale on this target, though TFLite does not ask for it.
     tied: Collection[Tensor] = ()
-    weight_bits: int = 8
-
-    def has_half_weights(self, op: Tensor) -> bool:
-        return (
-            op.scheme.precision == "float16" and bool(self.types)
-            if op.scheme
-            else self.half_weights
-        )
+    # Where they are not plain 8 bits. A float op that has one is quantized dynamically.
+    formats: Mapping[Tensor, Format] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -13,25 +13,36 @@ import numpy as np
 
 from npubridge.ir.ops.linear import groups
 from npubridge.ir.ops.spatial import windows
-from npubridge.ir.tensor import Array, Quant, Tensor
+from npubridge.ir.tensor import QUANTIZED, Array, Quant, Tensor
 from npubridge.quantize import weights
 from npubridge.quantize.recipe import Recipe, Weights
 
 _ROWS = 2048  # of an op's inputs, over all samples
 _MAX_ELEMENTS = 2**22  # of those rows together
 _MAX_COLUMNS = 288  # that compensate for each other
+_THOROUGH = 6  # times as many of both, where weights are a large part of the error
 _BLOCK = 24
 _MIN_ROWS = 256  # for a regression
 _TRUST = 0.7  # the share of it that is applied, since rows of one sample repeat each other
 
 
 def fitted_weights(
-    op: Tensor, recipe: Recipe, x: Quant, quantized: list[Array], exact: list[Array] | None
+    op: Tensor,
+    recipe: Recipe,
+    x: Quant,
+    quantized: list[Array],
+    exact: list[Array] | None,
+    thorough: bool,
 ) -> Weights:
     """From each sample's input to the op. With the exact ones too, it makes up for their error."""
     rows, bias = weights.stored_weights(op, recipe)
-    count, filters, parts = groups(op), len(rows), _parts(op)
-    places = _places(op, len(quantized), min(_ROWS, _MAX_ELEMENTS // (rows.shape[1] * count)))
+    count, filters, parts = (
+        groups(op),
+        len(rows),
+        _parts(op, _MAX_COLUMNS * (_THOROUGH if thorough else 1)),
+    )
+    most = min(_ROWS, _MAX_ELEMENTS // (rows.shape[1] * count)) * (_THOROUGH if thorough else 1)
+    places = _places(op, len(quantized), most)
     given = _patches(quantized, places, parts, 1.0, x.zero)
     centred = given - given.mean(axis=1, keepdims=True)
     covariance = _shrunk(centred.swapaxes(1, 2) @ centred / given.shape[1], given.shape[1])
@@ -40,11 +51,15 @@ def fitted_weights(
 
     # Weights are held as [parts, columns, filters of the part's group].
     split = (count, filters // count, -1, parts // count, op.inputs[0].shape[-1] // parts)
-    arranged = rows.reshape(split).transpose(0, 3, 4, 2, 1)
-    adapted = original = arranged.reshape(parts, -1, filters // count)
+    arranged = rows.reshape(split).transpose(0, 3, 4, 2, 1).shape
+
+    def as_held(plain: Array) -> Array:
+        return plain.reshape(split).transpose(0, 3, 4, 2, 1).reshape(parts, -1, filters // count)
 
     def as_rows(held: Array) -> Array:
-        return held.reshape(arranged.shape).transpose(0, 4, 3, 1, 2).reshape(filters, -1)
+        return held.reshape(arranged).transpose(0, 4, 3, 1, 2).reshape(filters, -1)
+
+    adapted = original = as_held(rows)
 
     if exact is not None:
         factors = np.asarray(recipe.factors.get(op.inputs[0], 1) / np.float32(x.scale), np.float32)
@@ -57,20 +72,24 @@ def fitted_weights(
                 covariance, centred.swapaxes(1, 2) @ errors / given.shape[1]
             )
             adapted = original + _TRUST * explained.astype(np.float32) @ original
-    scales, zero = weights.weight_grid(op, as_rows(adapted), bias, x, recipe.quants[op])
-    steps = np.repeat(np.broadcast_to(scales, filters).reshape(count, 1, -1), parts // count, 0)
-    low, high = weights.weight_limits(x)
-    whole = _round_in_turn(adapted / steps, _feedback(covariance), low - zero, high - zero)
+    if op in recipe.quants and recipe.types[op] in QUANTIZED:
+        scales, zero = weights.weight_grid(op, recipe, as_rows(adapted), bias, x, recipe.quants[op])
+    else:
+        scales, zero = weights.symmetric_scales(as_rows(adapted), recipe.formats[op]), 0
+    by_block = np.broadcast_to(scales.reshape(len(scales), -1), (filters, scales[0].size))
+    steps = as_held(np.repeat(by_block, rows.shape[1] // by_block.shape[1], axis=1))
+    low, high = weights.weight_limits(op, recipe, x)
+    whole = _round_in_turn(adapted, steps, _feedback(covariance), (low - zero, high - zero))
     shift = wanted @ original - got @ (whole * steps)
     bias = bias + shift.reshape(count, -1, filters // count).sum(axis=1).ravel() * x.scale
     stored = (whole + zero).astype("uint8" if x.dtype == "uint8" else "int8")
     return Weights(as_rows(stored), scales, zero, bias)
 
 
-def _parts(op: Tensor) -> int:
+def _parts(op: Tensor, columns: int) -> int:
     """Into how many equal runs the input channels are cut."""
     depth, taps = op.inputs[1].shape[-1], math.prod(op.inputs[1].shape[1:-1])
-    width = max(d for d in range(1, max(1, _MAX_COLUMNS // taps) + 1) if depth % d == 0)
+    width = max(d for d in range(1, max(1, columns // taps) + 1) if depth % d == 0)
     return groups(op) * (depth // width)
 
 
@@ -132,14 +151,14 @@ def _feedback(covariance: Array) -> Array:
     return np.ascontiguousarray(unit.swapaxes(1, 2), np.float32)
 
 
-def _round_in_turn(exact: Array, feedback: Array, low: int, high: int) -> Array:
+def _round_in_turn(exact: Array, steps: Array, feedback: Array, limits: tuple[int, int]) -> Array:
     errors = np.zeros_like(exact, order="C")
     for start in range(0, exact.shape[1], _BLOCK):
         block = slice(start, start + _BLOCK)
         wanted = exact[:, block] + feedback[:, block, :start] @ errors[:, :start]
         for offset in range(wanted.shape[1]):
-            column = start + offset
+            column, step = start + offset, steps[:, start + offset]
             value = feedback[:, column, None, start:column] @ errors[:, start:column]
-            value = np.rint(value[:, 0] + wanted[:, offset])
-            errors[:, column] = exact[:, column] - np.minimum(np.maximum(value, low), high)
-    return np.asarray(np.rint(exact - errors))
+            whole = np.rint((value[:, 0] + wanted[:, offset]) / step)
+            errors[:, column] = exact[:, column] - whole.clip(*limits) * step
+    return np.asarray(np.rint((exact - errors) / steps))

@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cache
 
 from npubridge.ir.bounds import hull
@@ -66,7 +66,7 @@ class Planner:
     target: Target
     types: Mapping[Tensor, str]
     states: Sequence[tuple[Tensor, Tensor]] = ()  # inputs, and the outputs that feed them
-    base: Recipe = field(default_factory=Recipe)  # holds the choices that the user made
+    halved: Collection[Tensor] = ()
 
     def recipe(
         self, seen: Statistics, settings: Settings, factors: Mapping[Tensor, Array] | None = None
@@ -99,8 +99,8 @@ class Planner:
             if all(tensor in ranges for tensor in pair):
                 ranges |= dict.fromkeys(pair, hull([ranges[tensor] for tensor in pair]))
         means = self.program.ops() if self.target._mean_keeps_scale else ()
-        return replace(
-            self.base,
+        return Recipe(
+            halved=self.halved,
             types=self.types,
             factors=factors,
             ranges=ranges,
@@ -164,11 +164,11 @@ class Search:
             chosen = improved("range clipping", chosen, options)
         return chosen, min(tried(chosen)[0][: len(program.outputs)])
 
-    def with_fitted_weights(self, plain: Recipe, feeds: Sequence[Feed]) -> Recipe:
+    def with_fitted_weights(self, plain: Recipe, feeds: Sequence[Feed], thorough: bool) -> Recipe:
         recipe, best = plain, self.errors(plain)
         for name, adapt in _FITS:
             self.progress(f"Trying {name}")
-            weights = compensated_weights(self.planner.program, plain, feeds, adapt)
+            weights = compensated_weights(self.planner.program, plain, feeds, adapt, thorough)
             careful = replace(plain, weights=weights)
             if self._is_kept(name, best, new := self.errors(careful), 0.0):
                 recipe, best = careful, new

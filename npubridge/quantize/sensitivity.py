@@ -14,6 +14,7 @@ from npubridge.ir.gradients import backward, through_clamp
 from npubridge.ir.ops import SPECS, evaluate, is_weighted
 from npubridge.ir.program import Program
 from npubridge.ir.tensor import QUANTIZED, Array, Tensor
+from npubridge.quantize.dynamic import is_table
 from npubridge.quantize.realize import Realized
 from npubridge.quantize.recipe import Recipe
 from npubridge.quantize.taps import Feed, run_taps
@@ -48,10 +49,16 @@ def sensitivity(program: Program, recipe: Recipe, feeds: Sequence[Feed]) -> Nois
         op = visit.op
         if is_weighted(op):
             noise.weights[op] += _weight_noise(op, recipe, visit.inputs[0], visit.gradient)
+        elif is_table(op):
+            steps = np.abs(op.inputs[0].value).max(axis=1)[visit.inputs[1], None] / 127
+            noise.weights[op] += _energy(visit.gradient * steps) / 12
         if op.op in SPECS and SPECS[op.op].moves_only and op.op != "concat":
             continue
         for x, gradient in visit.sent.items():
-            if x in recipe.quants:
+            if x in recipe.quants and QUANTIZED.keys() & {
+                recipe.types.get(x),
+                recipe.types.get(op),
+            }:
                 error = _rounding_error(x, visit.inputs[op.inputs.index(x)], recipe)
                 noise.edges[x, op] += _energy(gradient * error)
     return noise

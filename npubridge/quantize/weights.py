@@ -4,12 +4,14 @@ import numpy as np
 
 from npubridge.ir.matching import by_input_channel
 from npubridge.ir.tensor import QUANTIZED, Array, Interval, Quant, Tensor, constant
-from npubridge.quantize.recipe import Recipe, Weights
+from npubridge.quantize.recipe import Format, Recipe, Weights
 
 # Half of what the bias type holds; the sum of products needs the rest.
 _BIAS_LIMITS = {"int32": 2.0**30, "int64": 2.0**38}
 _SMALLEST_SCALE = 1e-12
 _LARGEST = 1e38
+_SMALLEST_BLOCK_SCALE = 2.0**-14  # of float16
+_SHARES = np.array([1.0, 0.9, 0.8, 0.7, 0.6, 0.5], np.float32)
 
 
 def covering(interval: Interval, dtype: str, symmetric: bool = False) -> Quant:
@@ -67,7 +69,9 @@ def bias_type(x: Quant) -> str:
     return "int64" if x.dtype == "int16" else "int32"
 
 
-def weight_grid(op: Tensor, rows: Array, bias: Array, x: Quant, y: Quant) -> tuple[Array, int]:
+def weight_grid(
+    op: Tensor, recipe: Recipe, rows: Array, bias: Array, x: Quant, y: Quant
+) -> tuple[Array, int]:
     """Scales that fit the weights, hold the bias, and that the kernel can requantize from."""
     floor = np.maximum(np.abs(bias) / _BIAS_LIMITS[bias_type(x)], y.scale * 2.0**-30) / x.scale
     if (given := source_grid(op.inputs[1], x.dtype)) and (given[0] * 2 >= floor).all():
@@ -75,36 +79,77 @@ def weight_grid(op: Tensor, rows: Array, bias: Array, x: Quant, y: Quant) -> tup
     if x.dtype == "uint8":
         whole = at_least(covering((float(rows.min()), float(rows.max())), "uint8"), floor.max())
         return np.array([whole.scale], np.float32), whole.zero
-    peaks = np.maximum(rows.max(axis=1), -rows.min(axis=1))
-    return np.maximum(peaks / 127, floor).astype(np.float32), 0
+    scales = symmetric_scales(rows, recipe.formats.get(op, Format()))
+    return np.maximum(scales, floor).astype(np.float32), 0
 
 
-def weight_limits(x: Quant) -> tuple[int, int]:
-    return (0, 255) if x.dtype == "uint8" else (-127, 127)
+def symmetric_scales(rows: Array, stored: Format) -> Array:
+    """For each row, or each block of one. With 4 bits, it pays to clip the largest weights."""
+    blocks = rows.reshape(len(rows), -1, stored.block or rows.shape[1])
+    scales = np.maximum(blocks.max(axis=2), -blocks.min(axis=2)) / np.float32(stored.limits[1])
+    scales = np.maximum(scales, _SMALLEST_BLOCK_SCALE if stored.block else _SMALLEST_SCALE)
+    if stored.bits < 8:
+        options = [scales * share for share in _SHARES]
+        errors = [_block_errors(blocks, each[..., None], stored) for each in options]
+        scales = np.choose(np.argmin(errors, axis=0), options)
+    if not stored.block:
+        return np.asarray(scales[:, 0], np.float32)
+    # The file holds these as float16, and XNNPACK then as bfloat16.
+    bits = np.maximum(scales, _SMALLEST_BLOCK_SCALE).astype(np.float32).view(np.uint32)
+    return np.asarray((bits + 0x8000) & 0xFFFF0000, np.uint32).view(np.float32)
+
+
+def _block_errors(blocks: Array, scales: Array, stored: Format) -> Array:
+    errors = np.clip(np.rint(blocks / scales), *stored.limits) * scales - blocks
+    return np.asarray(np.einsum("rbc,rbc->rb", errors, errors))
+
+
+def nearest(rows: Array, scales: Array, zero: int, bias: Array, limits: tuple[int, int]) -> Weights:
+    steps = scales.reshape(len(scales), -1, 1)
+    quantized = np.rint(rows.reshape(len(rows), steps.shape[1], -1) / steps).reshape(rows.shape)
+    quantized = np.clip(quantized + zero, *limits, out=quantized)
+    return Weights(quantized.astype(np.uint8 if limits[1] > 127 else np.int8), scales, zero, bias)
+
+
+def weight_limits(op: Tensor, recipe: Recipe, x: Quant) -> tuple[int, int]:
+    if x.dtype == "uint8":
+        return QUANTIZED["uint8"]
+    return (
+        QUANTIZED["int8"]
+        if op.inputs[1].steps is not None
+        else recipe.formats.get(op, Format()).limits
+    )
 
 
 def rounded(op: Tensor, recipe: Recipe, x: Quant, y: Quant) -> Weights:
     rows, bias = stored_weights(op, recipe)
-    scales, zero = weight_grid(op, rows, bias, x, y)
-    quantized = rows / scales[:, None]
-    np.rint(quantized, out=quantized)
-    if x.dtype == "uint8":
-        return Weights(np.clip(quantized + zero, 0, 255).astype(np.uint8), scales, zero, bias)
-    return Weights(quantized.astype(np.int8), scales, zero, bias)
+    scales, zero = weight_grid(op, recipe, rows, bias, x, y)
+    return nearest(rows, scales, zero, bias, weight_limits(op, recipe, x))
 
 
-def constants_of(weights: Weights, shape: tuple[int, ...], x: Quant) -> tuple[Tensor, Tensor]:
+def weight_tensor(weights: Weights, shape: tuple[int, ...], stored: Format) -> Tensor:
+    dtype = "int4" if stored.packed else weights.quantized.dtype.name
+    tensor = constant(
+        weights.quantized.reshape(shape), Quant(dtype, float(weights.scales.flat[0]), weights.zero)
+    )
+    tensor.dtype = dtype
+    if weights.scales.size > 1:
+        tensor.channel_scales = weights.scales
+    return tensor
+
+
+def constants_of(
+    weights: Weights, shape: tuple[int, ...], x: Quant, stored: Format
+) -> tuple[Tensor, Tensor]:
     """The weight and bias tensors of the file."""
     scales, dtype = weights.scales, bias_type(x)
     bias_scales = np.float32(x.scale) * scales
     limit = 2 * _BIAS_LIMITS[dtype] - 1
     quantized = np.clip(np.rint(weights.bias.astype(np.float64) / bias_scales), -limit, limit)
-    weight_quant = Quant(weights.quantized.dtype.name, float(scales[0]), weights.zero)
-    weight = constant(weights.quantized.reshape(shape), weight_quant)
     bias = constant(quantized.astype(dtype), Quant(dtype, float(bias_scales[0])))
     if len(scales) > 1:
-        weight.channel_scales, bias.channel_scales = scales, bias_scales
-    return weight, bias
+        bias.channel_scales = bias_scales
+    return weight_tensor(weights, shape, stored), bias
 
 
 def constant_quant(tensor: Tensor, values: Array, dtype: str, symmetric: bool = False) -> Quant:

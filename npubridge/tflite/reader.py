@@ -228,7 +228,7 @@ def _check_order(operators: list[Operator], known: set[Tensor], outputs: list[Te
         if not op.name.startswith("CUSTOM"):  # which may take scratch memory as an operand
             require(op.operands)
         known.update(op.inputs)
-        if known.intersection(op.outputs):
+        if known.intersection(op.outputs) and not op.name.startswith("CUSTOM"):
             raise ValueError(f"a {op.name} overwrites a tensor that is in use")
         known.update(op.outputs)
     require(outputs)

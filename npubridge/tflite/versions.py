@@ -12,6 +12,8 @@ Runtime = tuple[int, int]
 OLDEST: Runtime = (1, 14)
 # Older runtimes load a FULLY_CONNECTED with a scale for each channel, and compute nonsense.
 _PER_CHANNEL_DENSE: Runtime = (2, 10)
+# QUANTIZE from int8 to int16 has no version of its own. LiteRT 2.1.0 lacks it, and 2.1.6 has it.
+_WIDENING: Runtime = (2, 21)
 # The LSTM has one version for float and for int8. This is the release that Coral runs it on.
 _INTEGER_LSTM: Runtime = (2, 5)
 _NEWEST: Runtime = (2, 22)  # stands for whatever is not listed
@@ -121,4 +123,6 @@ def oldest_runtime(operators: Iterable[Operator]) -> Runtime:
             needed.append(_PER_CHANNEL_DENSE)
         if op.name == "UNIDIRECTIONAL_SEQUENCE_LSTM" and op.output.quant:
             needed.append(_INTEGER_LSTM)
+        if op.name == "QUANTIZE" and (op.inputs[0].dtype, op.output.dtype) == ("int8", "int16"):
+            needed.append(_WIDENING)
     return max(needed)

@@ -28,6 +28,10 @@ def is_depthwise(op: Tensor) -> bool:
     return op.op == "conv" and op.inputs[1].shape[-1] == 1 and groups(op) > 1
 
 
+def _is_hybrid(op: Tensor) -> bool:
+    return op.inputs[0].dtype == "float32" and op.inputs[1].quant is not None
+
+
 def _convolved(
     x: Shape, weight: Shape, bias: Shape, strides: Shape, dilations: Shape, pads: Pads, **_: object
 ) -> Shape:
@@ -52,7 +56,7 @@ def _encode_conv(op: Tensor) -> Builtin:
     height, width = op.attrs["dilations"]
     options = {**window_options(op), "dilationHFactor": height, "dilationWFactor": width}
     if not is_depthwise(op):
-        number = 6 if groups(op) > 1 else version(op)
+        number = 6 if groups(op) > 1 else 5 if _is_hybrid(op) else version(op)
         return Builtin("CONV_2D", op.inputs, number, "Conv2DOptions", options)
     data = weight.value.transpose(3, 1, 2, 0)
     weight = replace(weight, shape=data.shape, data=data, attrs={"channel_axis": 3})
@@ -129,7 +133,11 @@ def _projected(x: Shape, weight: Shape, _: Shape, **__: object) -> Shape:
 
 def _encode_dense(op: Tensor) -> Builtin:
     options = {**activation(op), "keepNumDims": op.rank != 2}
-    number = max(version(op), 5 if op.rank != 2 else 1)
+    weight = op.inputs[1]
+    number = max(version(op), 5 if op.rank != 2 else 1, 10 if weight.dtype == "int4" else 1)
+    if _is_hybrid(op):
+        options["asymmetricQuantizeInputs"] = True
+        number = 13 if weight.channel_scales is not None and weight.channel_scales.ndim > 1 else 12
     return Builtin("FULLY_CONNECTED", op.inputs, number, "FullyConnectedOptions", options)
 
 

@@ -137,6 +137,18 @@ _define(
 )
 
 
+# The rows of a quantized table, as real values.
+_define(
+    "lookup",
+    lambda table, ids: (*ids, table[1]),
+    lambda table, ids: table[ids],
+    Layout.FIXED,
+    lambda op: Builtin("EMBEDDING_LOOKUP", op.inputs[::-1], 4),
+    {},
+    moves_only=False,
+)
+
+
 def _joined(*shapes: Shape, axis: int) -> Shape:
     fits = len({with_axis(shape, axis, 0) for shape in shapes}) == 1
     require(fits, f"shapes {[list(s) for s in shapes]} cannot be joined on axis {axis}")
