@@ -6,13 +6,14 @@ from npubridge.balance import heads, neurons, norms, stream
 from npubridge.balance.observe import Observations
 from npubridge.ir.program import Program
 
+HEADS = "scales for each attention head"
 # In the order in which they are made. Each changes a program in place, and says if it did.
 _REWRITES = {
     "two-pass norms": norms.mark_spreads,
     "rotation of the residual stream": stream.rotate_streams,
     "separate outlier neurons": neurons.split_neurons,
     "two-level softmax": heads.mark_knees,
-    "scales for each attention head": heads.split_heads,
+    HEADS: heads.split_heads,
 }
 STEPS = tuple(_REWRITES)
 

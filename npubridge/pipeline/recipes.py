@@ -16,7 +16,7 @@ from npubridge.pipeline.mixing import mixed
 from npubridge.pipeline.options import Options
 from npubridge.pipeline.padding import with_padded_feeds
 from npubridge.pipeline.prepare import Prepared
-from npubridge.pipeline.trials import rebalanced, with_cheap_gelu
+from npubridge.pipeline.trials import rebalanced, with_cheap_gelu, with_integer_scores
 from npubridge.quantize import ranges
 from npubridge.quantize.calibrate import Calibration
 from npubridge.quantize.precision import keeps_source_weights
@@ -59,6 +59,8 @@ def from_samples(model: Prepared, options: Options, store: Store) -> Decision:
     fit = partial(_fitted, options=options, store=store, effort=effort)
     if integer:
         best, steps = _searched(best, options, store, effort)
+    elif options.precision == "dynamic" and effort != "fast":
+        best, steps = with_integer_scores(best, options, store)
     if integer and (options.precision == "mixed" or options.mixed_precision_db is not None):
         outcome = mixed(best, options, store, fit, notes)
         best, recipe, last_steps = outcome.candidate, outcome.recipe, outcome.steps

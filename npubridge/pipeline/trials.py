@@ -4,22 +4,28 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from npubridge import fusions
-from npubridge.balance import STEPS, balanced
+from npubridge.balance import HEADS, STEPS, balanced
 from npubridge.balance.observe import observe
+from npubridge.balance.structure import Attention, attentions
 from npubridge.ir.ops import SPECS
 from npubridge.ir.program import Program
 from npubridge.ir.rewrite import Journal, rewrite
+from npubridge.ir.tensor import Scheme
 from npubridge.lowering.activations import gelu_as_cubic
-from npubridge.pipeline.candidates import Candidate
+from npubridge.pipeline.candidates import Candidate, Typing
+from npubridge.pipeline.compression import with_formats
 from npubridge.pipeline.options import Options
 from npubridge.pipeline.prepare import Prepared, laid_out, lowered
 from npubridge.quantize.calibrate import Sample
 from npubridge.quantize.recipe import Step
 from npubridge.quantize.store import Store
+from npubridge.targets.kernels import Kernels
 
 # Above this, no rewrite is worth the time that it adds.
 _GOOD_DB = {"int8": 25.0, "uint8": 25.0, "int16": 35.0}
 _MIN_GAIN_DB = 0.3
+_PRICE_OF_SPEED_DB = 1.0
+_LONG_ATTENTION = 128  # tokens
 _TRIAL_WORK = 2e11  # multiply-accumulates, for the samples of one trial
 
 
@@ -93,6 +99,45 @@ def with_cheap_gelu(
     gain = close.snr_db(checks) - cheap.snr_db(checks)
     step = Step("GELU with a cubic", round(gain, 2), gain >= _MIN_GAIN_DB)
     return close if step.kept else cheap, [step]
+
+
+def with_integer_scores(
+    plain: Candidate, options: Options, store: Store
+) -> tuple[Candidate, list[Step]]:
+    """In a dynamic file, long attention multiplies queries and keys in int8, if that costs little.
+
+    XNNPACK cannot quantize that product at run time, and it is the slowest op left in float.
+    """
+    model, checks = plain.model, plain.calibration.checks
+    if not any(_is_long(each) for each in attentions(model.whole)):
+        return plain, []
+    options.progress("Trying attention scores in int8")
+    seen = observe(model.whole, store.some(2 * _trial_count(model.whole)), model.kernels)
+    program, _ = balanced(model.whole, seen, [HEADS])
+    for each in filter(_is_long, attentions(program)):
+        assert each.scores is not None
+        each.scores.scheme = Scheme("int8")
+    rewrite(program, fusions.fusions(), Journal())
+    kernels = Kernels(options.target, options.precision, ["int8"])
+    model = lowered(replace(model, kernels=kernels), laid_out(program, Journal()), options)
+    faster = Candidate.of(model, options, store, per_channel=False)
+
+    def score(each: Candidate) -> float:
+        recipe = with_formats(
+            Typing(each.model, replace(options, weight_bits=8)), each.recipe(), ()
+        )
+        return each.snr_db(checks, each.unseeing(recipe))
+
+    gain = score(faster) - score(plain)
+    step = Step("attention scores in int8, for speed", round(gain, 2), gain > -_PRICE_OF_SPEED_DB)
+    return faster if step.kept else plain, [step]
+
+
+def _is_long(attention: Attention) -> bool:
+    scores = attention.scores
+    return (
+        scores is not None and scores.scheme is None and min(scores.shape[-2:]) >= _LONG_ATTENTION
+    )
 
 
 def _trial_count(program: Program) -> int:

@@ -153,7 +153,7 @@ class Realized:
         inputs = [self.real(tensor) for tensor in op.inputs]
         if (index := guarded_index(op)) is not None and not (x := op.inputs[index]).is_constant:
             quant = self.typed[x].quant
-            if self.recipe.types and (quant or (x in self._rounded and bounds(x, 2)[0] <= 0)):
+            if self.recipe.types and (quant or (x in self._rounded and bounds(x)[0] <= 0)):
                 inputs[index] = guarded(op, x, inputs[index], quant)
         # Depthwise weights are few, and change their order as they are written.
         if op in self.recipe.halved and not is_depthwise(op):

@@ -166,7 +166,9 @@ class Search:
 
     def with_fitted_weights(self, plain: Recipe, feeds: Sequence[Feed], thorough: bool) -> Recipe:
         recipe, best = plain, self.errors(plain)
-        for name, adapt in _FITS:
+        # Refitting to a transformer's rounded activations was never seen to help.
+        refits = not thorough or any(each.bits < 8 for each in plain.formats.values())
+        for name, adapt in _FITS[: 1 + refits]:
             self.progress(f"Trying {name}")
             weights = compensated_weights(self.planner.program, plain, feeds, adapt, thorough)
             careful = replace(plain, weights=weights)
