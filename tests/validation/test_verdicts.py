@@ -52,7 +52,8 @@ def test_every_precision_passes(make_case, options, python, on_device):
         assert status != PASSED
         assert "is too old for this file" in json.dumps(report)
     else:
-        can_judge = not is_per_channel or "litert" in runtime
+        # The optimized kernels can stand in for them, but only to judge a delegate.
+        can_judge = not is_per_channel or "litert" in runtime or report["delegate"]["delegated_ops"]
         assert status == PASSED
         assert report["ops"]["status"] == ("agree" if can_judge else "unavailable")
 
