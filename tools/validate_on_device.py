@@ -792,7 +792,7 @@ class Backend:
 
 class InterpreterSession(Session):
     def __init__(self, model: Model, backend: Backend) -> None:
-        self._model, self._backend = model, backend
+        self._model, self.backend = model, backend
         runtime = load_runtime()[0]
         start = time.perf_counter()
         # XNNPACK stays off beside an external delegate, so whatever is delegated is the latter's.
@@ -850,7 +850,7 @@ class InterpreterSession(Session):
         return [str(node["op_name"]) for node in self._interpreter._get_ops_details()]
 
     def placement(self, inputs: Sequence[np.ndarray]) -> Placement:
-        model, backend, names = self._model, self._backend, self.op_names()
+        model, backend, names = self._model, self.backend, self.op_names()
         # The model's ops are followed by one node for each delegated partition.
         partitions = self._interpreter._get_ops_details()[len(model.operators) :]
         delegated = {
@@ -993,6 +993,13 @@ def _nudge(model: Model, port: Port, samples: np.ndarray, seed: int) -> np.ndarr
     return np.asarray(samples + moves * step_size(model.step(tensor), samples), samples.dtype)
 
 
+def _first_dynamic_inputs(model: Model) -> list[int]:
+    """What the first op that quantizes at run time reads, less the model's own ports."""
+    first = next(filter(None, map(model.dynamic_inputs, model.live_operators)), [])
+    ports = {port.tensor.index for port in model.inputs + model.outputs}
+    return [index for index in first if index not in ports]
+
+
 def measure_rounding(
     model: Model, inputs: list[np.ndarray], reference: list[np.ndarray]
 ) -> list[Drift]:
@@ -1011,9 +1018,19 @@ def measure_rounding(
     trials = [
         _drifts(model, session.run_all(inputs, model.state), reference) for session in sessions
     ]
+    session, opened = sessions[-1], model
+    inner = _first_dynamic_inputs(model)
+    if inner:  # Token ids cannot be nudged, so the first tensors that are rounded become inputs.
+        given = [port.tensor.index for port in model.inputs]
+        results = [port.tensor.index for port in model.outputs]
+        head = model.cut(model.ancestors(inner, given), given, inner)
+        fed = with_state(model, inputs, reference)
+        inputs = inputs + InterpreterSession(head, session.backend).run_all(fed, {})
+        opened = model.cut(model.ancestors(results, given + inner), given + inner, results)
+        session = InterpreterSession(opened, session.backend)
     for seed in range(_NUDGED_RUNS):
-        nudged = [_nudge(model, port, stack, seed) for port, stack in zip(model.inputs, inputs)]
-        trials.append(_drifts(model, sessions[-1].run_all(nudged, model.state), reference))
+        nudged = [_nudge(opened, port, stack, seed) for port, stack in zip(opened.inputs, inputs)]
+        trials.append(_drifts(model, session.run_all(nudged, model.state), reference))
     # A trial that gave NaN says nothing about rounding, and must not make every result pass.
     usable = [[d for d in drifts if d.max_steps < math.inf] for drifts in zip(*trials)]
     return [

@@ -7,6 +7,8 @@ import pytest
 from ai_edge_litert import schema_py_generated as schema
 from onnx import helper
 
+from npubridge.validation.runner import tolerances
+from npubridge.validation.runner.interpreter import Backend, InterpreterSession
 from npubridge.validation.runner.model import Tensor, read_model
 from npubridge.validation.runner.tolerances import errors_in_steps
 from tests.tflite.test_four_bits import dense, weights
@@ -77,6 +79,25 @@ def test_4_bit_weights_pass_or_the_runtime_is_told_it_is_too_old(
         assert (status, report["ops"]["status"]) == (PASSED, "agree")
     else:
         assert (status, "is too old for this file" in report["error"]) == (SETUP_FAILED, True)
+
+
+def test_noise_is_measured_behind_token_ids(make_case, make_onnx, edit_model, monkeypatch):
+    generator = np.random.default_rng(0)
+    matrices = {n: generator.normal(0, 0.2, (WIDTH, WIDTH)).astype(np.float32) for n in "ta"}
+    nodes = [
+        helper.make_node("Gather", ["t", "ids"], ["rows"]),
+        helper.make_node("Tanh", ["rows"], ["bent"]),
+        helper.make_node("MatMul", ["bent", "a"], ["y"]),
+    ]
+    source = make_onnx(nodes, {"ids": (1, 9)}, {"y": 1}, matrices)
+    source.graph.input[0].type.tensor_type.elem_type = 6
+    ids = generator.integers(0, WIDTH, (4, 1, 9), np.int32)
+    made = make_case(source, {"ids": ids}, precision="float32")
+    model = read_model(str(edit_model(made.model, integer_weights())))
+    # As for a file that every kernel set on this machine rounds alike.
+    monkeypatch.setattr(tolerances, "Backend", lambda _: Backend("none"))
+    expected = InterpreterSession(model, Backend("none")).run_all([ids], {})
+    assert tolerances.measure_rounding(model, [ids], expected)[0].max_steps > 0.5
 
 
 def test_a_file_of_int8_int16_and_float_passes(make_case, validate):

@@ -104,7 +104,7 @@ class Backend:
 
 class InterpreterSession(Session):
     def __init__(self, model: Model, backend: Backend) -> None:
-        self._model, self._backend = model, backend
+        self._model, self.backend = model, backend
         runtime = load_runtime()[0]
         start = time.perf_counter()
         # XNNPACK stays off beside an external delegate, so whatever is delegated is the latter's.
@@ -162,7 +162,7 @@ class InterpreterSession(Session):
         return [str(node["op_name"]) for node in self._interpreter._get_ops_details()]
 
     def placement(self, inputs: Sequence[np.ndarray]) -> Placement:
-        model, backend, names = self._model, self._backend, self.op_names()
+        model, backend, names = self._model, self.backend, self.op_names()
         # The model's ops are followed by one node for each delegated partition.
         partitions = self._interpreter._get_ops_details()[len(model.operators) :]
         delegated = {

@@ -10,6 +10,7 @@ import numpy as np
 from .errors import SetupError
 from .interpreter import Backend, InterpreterSession
 from .model import Model, Port, Tensor
+from .samples import with_state
 
 # A float tensor has no step of its own. This share of its peak is what float16 resolves.
 _FLOAT_STEP = 2.0**-10
@@ -110,6 +111,13 @@ def _nudge(model: Model, port: Port, samples: np.ndarray, seed: int) -> np.ndarr
     return np.asarray(samples + moves * step_size(model.step(tensor), samples), samples.dtype)
 
 
+def _first_dynamic_inputs(model: Model) -> list[int]:
+    """What the first op that quantizes at run time reads, less the model's own ports."""
+    first = next(filter(None, map(model.dynamic_inputs, model.live_operators)), [])
+    ports = {port.tensor.index for port in model.inputs + model.outputs}
+    return [index for index in first if index not in ports]
+
+
 def measure_rounding(
     model: Model, inputs: list[np.ndarray], reference: list[np.ndarray]
 ) -> list[Drift]:
@@ -128,9 +136,19 @@ def measure_rounding(
     trials = [
         _drifts(model, session.run_all(inputs, model.state), reference) for session in sessions
     ]
+    session, opened = sessions[-1], model
+    inner = _first_dynamic_inputs(model)
+    if inner:  # Token ids cannot be nudged, so the first tensors that are rounded become inputs.
+        given = [port.tensor.index for port in model.inputs]
+        results = [port.tensor.index for port in model.outputs]
+        head = model.cut(model.ancestors(inner, given), given, inner)
+        fed = with_state(model, inputs, reference)
+        inputs = inputs + InterpreterSession(head, session.backend).run_all(fed, {})
+        opened = model.cut(model.ancestors(results, given + inner), given + inner, results)
+        session = InterpreterSession(opened, session.backend)
     for seed in range(_NUDGED_RUNS):
-        nudged = [_nudge(model, port, stack, seed) for port, stack in zip(model.inputs, inputs)]
-        trials.append(_drifts(model, sessions[-1].run_all(nudged, model.state), reference))
+        nudged = [_nudge(opened, port, stack, seed) for port, stack in zip(opened.inputs, inputs)]
+        trials.append(_drifts(model, session.run_all(nudged, model.state), reference))
     # A trial that gave NaN says nothing about rounding, and must not make every result pass.
     usable = [[d for d in drifts if d.max_steps < math.inf] for drifts in zip(*trials)]
     return [
