@@ -118,10 +118,12 @@ class Candidate:
         other = self.planner.recipe(seen, self.settings, recipe.factors)
         return replace(recipe, ranges=other.ranges, quants=other.quants)
 
-    def snr_db(self, checks: Sequence[Sample], recipe: Recipe | None = None) -> float:
+    def snr_db(
+        self, checks: Sequence[Sample], recipe: Recipe | None = None, *, cautious: bool = False
+    ) -> float:
         """Of the worst output. Unless a recipe is given, the ranges leave held-out samples out."""
         program, seen = self.model.program, self.calibration.seen.without_held_out()
         typed = Realized(program, recipe or self.planner.recipe(seen, self.settings), simulate=True)
         outputs = list(program.outputs.values())
         samples = [Sample(each.feed, each.expected[: len(outputs)]) for each in checks]
-        return float(np.min(probe_errors(typed, Calibration(seen, outputs, samples), {})))
+        return float(np.min(probe_errors(typed, Calibration(seen, outputs, samples), {}, cautious)))

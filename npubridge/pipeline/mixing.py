@@ -22,7 +22,11 @@ _SENSITIVITY_WORK = 6e10
 _ENOUGH_DB = 35.0  # without a budget, no time is spent to pass this
 _DB_FOR_DOUBLE_TIME = 12.0  # what a plan must gain, without a budget
 _MARGIN_DB = 0.5
-_MAX_CONFIRMED = 4
+_MAX_CONFIRMED = 5
+_HOPE_DB = 3.0
+_POOR_DB = 20.0  # below this, each dB counts twice
+_LOST_OVER_TIME_DB = 10.0  # where a state carries the error from frame to frame
+_LEFT_BY_FITTING = 0.1  # of the weights' noise
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,9 @@ def mixed(plain: Candidate, options: Options, store: Store, fit: Fit, notes: lis
 
     def confirmed(each: Candidate) -> Outcome:
         recipe, steps = fit(each)
-        return Outcome(each, recipe, steps, each.snr_db(checks, each.unseeing(recipe)))
+        return Outcome(
+            each, recipe, steps, each.snr_db(checks, each.unseeing(recipe), cautious=True)
+        )
 
     narrow = candidate({})
     on_cpu = dict.fromkeys(_on_cpu(narrow, owners), FLOAT)
@@ -69,16 +75,17 @@ def mixed(plain: Candidate, options: Options, store: Store, fit: Fit, notes: lis
             )
         return confirmed(candidate(on_cpu) if on_cpu else narrow)
     options.progress("Measuring each op's share of the error")
-    ranked = _ranked(narrow, owners, on_cpu, wide, store)
+    ranked = _ranked(narrow, owners, on_cpu, wide, options.effort)
 
     def outcome(raised: Collection[Scheme]) -> Outcome:
         options.progress(f"Trying {len(raised)} ops in {wide}")
         precisions = dict.fromkeys(raised, wide) | on_cpu
         return confirmed(candidate(precisions) if precisions else narrow)
 
-    plain_db = narrow.snr_db(checks)
+    plain_db = narrow.snr_db(checks, cautious=True)
     if budget is None:
-        plan = max(ranked, key=lambda each: _worth(each, ranked[0], plain_db))
+        lost = _LOST_OVER_TIME_DB * any(port.state for port in model.inputs.values())
+        plan = max(ranked, key=lambda each: _worth(each, ranked[0], plain_db - lost))
         raised, best = plan.raised, outcome(plan.raised)
         if raised and best.snr_db < plain_db + _MARGIN_DB:
             raised, best = frozenset(), outcome(())
@@ -102,7 +109,7 @@ def _on_cpu(narrow: Candidate, owners: Collection[Scheme]) -> list[Scheme]:
     kernels, refused = narrow.model.kernels, dict[Scheme, bool]()
     for op in narrow.model.program.ops():
         if op.scheme in owners and op.scheme and not SPECS[op.op].moves_only:
-            is_refused = op.op != "gather" and not kernels.may_fit(op)
+            is_refused = op.op != "gather" and not kernels.runs_in(op, narrow.planner.types[op])
             refused[op.scheme] = refused.get(op.scheme, True) and is_refused
     return [scheme for scheme, is_refused in refused.items() if is_refused]
 
@@ -112,13 +119,15 @@ def _ranked(
     owners: Collection[Scheme],
     on_cpu: Collection[Scheme],
     wide: str,
-    store: Store,
+    effort: str,
 ) -> list[Plan]:
     model, types = narrow.model, narrow.planner.types
     program, kernels = model.program, model.kernels
     count = int(np.clip(_SENSITIVITY_WORK / work(program), 1, 25))
     checks = narrow.calibration.checks[:count]
     noise = sensitivity(program, narrow.recipe(), [each.feed for each in checks])
+    if effort != "fast":
+        noise.weights |= {op: share * _LEFT_BY_FITTING for op, share in noise.weights.items()}
     stays = {op for op in program.ops() if not kernels.runs_in(op, wide)}
     # An activation without a wide kernel has a form of several ops that have one.
     costly = {op for op in stays if SPECS[op.op].layout is Layout.ELEMENTWISE}
@@ -135,7 +144,8 @@ def _ranked(
 
 
 def _worth(plan: Plan, narrow: Plan, narrow_db: float) -> float:
-    return min(narrow_db + gain_db(plan, narrow), _ENOUGH_DB) - _DB_FOR_DOUBLE_TIME * plan.time
+    snr_db = narrow_db + gain_db(plan, narrow)
+    return min(snr_db, _ENOUGH_DB) + min(snr_db, _POOR_DB) - _DB_FOR_DOUBLE_TIME * plan.time
 
 
 def _within_budget(
@@ -146,12 +156,16 @@ def _within_budget(
 ) -> tuple[frozenset[Scheme], Outcome]:
     """The cheapest plan that meets the budget, or else the most exact one that was tried."""
     tried: dict[int, Outcome] = {}
+    low, high = 0, len(ranked) - 2  # the plans that are still open; the last raises everything
     known, known_db = ranked[0], narrow_db
-    low, high = 0, len(ranked) - 1  # the plans that are still open; the last raises everything
     while low <= high and len(tried) < _MAX_CONFIRMED:
-        # The last measurement corrects the estimates.
-        enough = (i for i in range(low, high + 1) if known_db + gain_db(ranked[i], known) >= budget)
-        if (index := next(enough, None)) is None:
+        # The last measurement corrects the estimates. Before any, the fitting's gain is unknown.
+        hope = 0.0 if tried else _HOPE_DB
+        enough = (
+            i for i in range(low, high + 1) if known_db + hope + gain_db(ranked[i], known) >= budget
+        )
+        index = next(enough, None if any(t.snr_db >= budget for t in tried.values()) else high)
+        if index is None:
             break
         tried[index] = outcome(ranked[index].raised)
         known, known_db = ranked[index], tried[index].snr_db

@@ -17,6 +17,7 @@ from npubridge.targets.kernels import FLOAT
 CEILING_DB = 150.0
 # Of more, an even spread is measured: the time that LiteRT takes to load a graph is quadratic.
 _MAX_LAYERS = 2000
+_DRAWS = 200
 
 
 def decibels(signal: float, noise: float) -> float:
@@ -31,13 +32,20 @@ def energy(array: Array) -> float:
 
 
 def probe_errors(
-    typed: Realized, calibration: Calibration, demand: Mapping[Tensor, Interval]
+    typed: Realized,
+    calibration: Calibration,
+    demand: Mapping[Tensor, Interval],
+    cautious: bool = False,
 ) -> list[float]:
-    """Each probe's signal-to-noise ratio in dB, on the samples that nothing was fitted to."""
+    """Each probe's signal-to-noise ratio in dB, on the samples that nothing was fitted to.
+
+    A few samples with a strong signal can flatter. `cautious` gives what nineteen in twenty other
+    draws of these samples would reach.
+    """
     probes, samples = calibration.probes, calibration.checks
-    signal, noise = np.zeros(len(probes)), np.zeros(len(probes))
+    energies = np.zeros((len(samples), 2, len(probes)))
     runs = run_taps(typed.inputs, [*map(typed.real, probes)], (sample.feed for sample in samples))
-    for sample, (_, values) in zip(samples, runs, strict=True):
+    for sample, (_, values), own in zip(samples, runs, energies, strict=True):
         for index, (probe, wanted, got) in enumerate(
             zip(probes, sample.expected, values, strict=True)
         ):
@@ -45,12 +53,14 @@ def probe_errors(
                 limits = demand.get(probe, UNBOUNDED)
                 wanted = np.clip(wanted, *limits)
                 got = np.clip(got / typed.recipe.factors.get(probe, np.float32(1)), *limits)
-                signal[index] += energy(wanted)
-                noise[index] += energy(got - wanted)
+                own[:, index] = energy(wanted), energy(got - wanted)
             else:
-                signal[index] += wanted.size
-                noise[index] += np.count_nonzero(got != wanted)
-    return list(map(decibels, signal, noise))
+                own[:, index] = wanted.size, np.count_nonzero(got != wanted)
+    if not cautious:
+        return list(map(decibels, *energies.sum(axis=0)))
+    draws = np.random.default_rng(0).integers(len(samples), size=(_DRAWS, len(samples)))
+    ratios = [list(map(decibels, *energies[draw].sum(axis=0))) for draw in draws]
+    return [float(each) for each in np.quantile(ratios, 0.05, axis=0)]
 
 
 def layer_errors(

@@ -126,11 +126,6 @@ class Realized:
         quant = self.recipe.quants[op]
         if is_negligible_addend(op, self.recipe.ranges, dtype):
             return self.operand(op.inputs[0], dtype, op)
-        if op.op == "gather" and op.inputs[0].is_constant and dtype == "int16":
-            # TFLite Micro has no int16 GATHER, and the table is half the size so.
-            narrow = covering(self.recipe.ranges[op], "int8")
-            rows = _typed_like(op, [self._exactly(t, narrow, op) for t in op.inputs], narrow)
-            return self.casts.to(rows, quant)
         if SPECS[op.op].scales is Scales.SAME or op in self.recipe.tied:
             if len(op.inputs) == 1 and not op.attrs.get("value"):
                 x = self.operand(op.inputs[0], dtype, op)

@@ -8,6 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -20,6 +21,8 @@ from npubridge.quantize.sensitivity import Noise
 
 # Times are in elements read or written in 8 bits.
 _MACS_FOR_ONE = 64
+_STEPS_BETWEEN = 16
+_MIN_GAIN_DB = 0.1
 _FIXED = 256  # of any op
 _SLOWDOWN = {"int16": 2.0, "float32": 3.0}
 _PRICES = np.geomspace(30, 1e-4, 23)  # in noise of the narrow model, for its time
@@ -94,7 +97,18 @@ def plans(
         chosen = minimise([2] * len(numbers), tables)
         raised = frozenset(each for each, index in numbers.items() if chosen[index])
         found.setdefault(raised, priced(raised))
-    return sorted(found.values(), key=lambda plan: plan.time)
+    solved = sorted(found.values(), key=lambda plan: plan.time)
+    # A price makes whole chains of ops worth raising at once, so their ends are offered too.
+    for less, more in pairwise(solved[:]):
+        added = [each for each in extra if each in more.raised and each not in less.raised]
+        for count in range(1, len(added), math.ceil(len(added) / _STEPS_BETWEEN) or 1):
+            for end in (added[:count], added[-count:]):
+                solved.append(priced(less.raised.union(end)))
+    frontier = [narrow]
+    for plan in sorted(solved, key=lambda plan: plan.time):
+        if gain_db(plan, frontier[-1]) > _MIN_GAIN_DB:
+            frontier.append(plan)
+    return frontier
 
 
 def _origin(x: Tensor) -> Tensor:

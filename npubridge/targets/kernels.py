@@ -63,6 +63,9 @@ class Kernels:
         if not self.is_integer(op) or not reads_reals(op):
             return FLOAT
         precision = self.precision_of(op)
+        if op.op == "gather" and op.inputs[0].is_constant and precision == "int16":
+            # TFLite Micro has no int16 GATHER.
+            return precision if self.runs_in(op, precision) or not self.target._cpu else "int8"
         types = [dtype for dtype in _FALLBACKS[precision] if self._has_kernel(op, dtype)]
         if self.runs(precision) and (accepted := [t for t in types if self._accepts(op, t)]):
             return accepted[0]
@@ -83,11 +86,10 @@ class Kernels:
         )
 
     def runs_in(self, op: Tensor, dtype: str) -> bool:
-        return (dtype == FLOAT or self._has_kernel(op, dtype)) and self._accepts(op, dtype)
-
-    def may_fit(self, op: Tensor) -> bool:
-        """Whether the op fits, or only lacks the evidence that it does."""
-        refusal = self.target._refusal(_probe(op, self.compute_type(op)))
+        """Whether the accelerator runs the op in this type, or is not known to refuse it."""
+        if dtype != FLOAT and not self._has_kernel(op, dtype):
+            return False
+        refusal = self.target._refusal(_probe(op, dtype))
         return refusal is None or refusal.uncertain
 
     def spoils_file(self, op: Tensor) -> bool:
