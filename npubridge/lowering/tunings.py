@@ -7,9 +7,16 @@ from npubridge.ir.ops.linear import groups
 from npubridge.ir.ops.spatial import NO_PADS
 from npubridge.ir.rewrite import rule
 from npubridge.ir.tensor import Tensor
-from npubridge.lowering.windows import average_as_depthwise, conv_transpose_as_conv, dense_as_conv
+from npubridge.lowering.windows import (
+    average_as_depthwise,
+    conv_transpose_as_conv,
+    dense_as_conv,
+    patches_as_channels,
+)
 
 _LANES = 8  # integer kernels read this many channels at a time
+_NPU_LANES = 16
+_LARGE_STRIDE = 4
 _LARGE_WINDOW = 16  # the mean of so many values can be four times smaller than they are
 
 
@@ -66,3 +73,23 @@ def wide_dense_as_conv(b: Builder, op: Tensor) -> Tensor | None:
     return (
         None if steps is not None and steps.min() == steps.max() else dense_as_conv.function(b, op)
     )
+
+
+@rule("conv", quantized_only=True)
+def patches_as_rows(b: Builder, op: Tensor) -> Tensor | None:
+    """A convolution over large patches becomes a 1x1 one, which Vela need not split by position."""
+    return patches_as_channels.function(b, op) if max(op.attrs["strides"]) > _LARGE_STRIDE else None
+
+
+@rule("max", quantized_only=True)
+def row_peak_in_lanes(b: Builder, op: Tensor) -> Tensor | None:
+    """The maximum along a long last axis is first taken for 16 lanes at once."""
+    x, depth = op.inputs[0], op.inputs[0].shape[-1]
+    if op.attrs["axes"] != (op.rank - 1,) or not 4 * _NPU_LANES <= depth <= 256 * _NPU_LANES:
+        return None
+    rows = b.reshape(x, (1, -1, 1, depth))
+    whole = b.slice(rows, {3: slice(depth - depth % _NPU_LANES)})
+    lanes = b.reduce("max", b.reshape(whole, (1, op.size, -1, _NPU_LANES)), [2])
+    if depth % _NPU_LANES:
+        lanes = b.maximum(lanes, b.slice(rows, {3: slice(-_NPU_LANES, None)}))
+    return b.reshape(b.reduce("max", lanes, [3]), op.shape)

@@ -9,6 +9,7 @@ import numpy as np
 from npubridge.errors import ConversionError
 from npubridge.ir.bounds import clamped
 from npubridge.ir.ops import SPECS
+from npubridge.ir.ops.linear import is_depthwise
 from npubridge.ir.tensor import QUANTIZED, Interval, Tensor
 from npubridge.pipeline.candidates import Candidate, Typing
 from npubridge.pipeline.compression import with_formats
@@ -16,7 +17,12 @@ from npubridge.pipeline.mixing import mixed
 from npubridge.pipeline.options import Options
 from npubridge.pipeline.padding import with_padded_feeds
 from npubridge.pipeline.prepare import Prepared
-from npubridge.pipeline.trials import rebalanced, with_cheap_gelu, with_integer_scores
+from npubridge.pipeline.trials import (
+    can_rebalance,
+    rebalanced,
+    with_cheap_gelu,
+    with_integer_scores,
+)
 from npubridge.quantize import ranges
 from npubridge.quantize.calibrate import Calibration
 from npubridge.quantize.precision import keeps_source_weights
@@ -81,19 +87,21 @@ def _searched(
 ) -> tuple[Candidate, list[Step]]:
     """The best form and settings. A fast conversion looks for them only if its result is poor."""
     checks = best.calibration.checks
-
-    def settled(candidate: Candidate) -> tuple[float, list[Step]]:
-        if effort == "fast":
-            return candidate.snr_db(checks[:4]), []
-        return _settle(candidate, options, effort)
-
-    snr_db, steps = settled(best)
+    # Equalization does little for a transformer before it is rebalanced, so it waits.
+    is_transformer = can_rebalance(best.model) and not any(
+        map(is_depthwise, best.model.whole.ops())
+    )
+    waits = effort == "fast" or is_transformer
+    snr_db, steps = (best.snr_db(checks[:4]), []) if waits else _settle(best, options, effort)
     better, tried = rebalanced(best, snr_db, options, store, effort)
     if effort != "fast":
         better, cheaper = with_cheap_gelu(better, checks, options, store)
         tried += cheaper
-    if better is not best:
-        best, (snr_db, steps) = better, settled(better)
+        if waits or better is not best:
+            snr_db, steps = _settle(better, options, effort)
+    elif better is not best:
+        snr_db = better.snr_db(checks[:4])
+    best = better
     if effort == "fast" and snr_db < _RESCUE_BELOW_DB and store.held_out:
         options.progress("Calibrating each channel")
         best = Candidate.of(best.model, options, store, per_channel=True)

@@ -29,18 +29,20 @@ _LONG_ATTENTION = 128  # tokens
 _TRIAL_WORK = 2e11  # multiply-accumulates, for the samples of one trial
 
 
+def can_rebalance(model: Prepared) -> bool:
+    """Whether there are norms, attention or GELU, and no scales from the source to keep."""
+    ops = model.whole.ops()
+    has_work = any(op.op in ("normalize", "gelu") for op in ops) or attentions(model.whole)
+    return bool(has_work) and all(op.op != "pin" or op.inputs[0].op == "input" for op in ops)
+
+
 def rebalanced(
     plain: Candidate, snr_db: float, options: Options, store: Store, effort: str
 ) -> tuple[Candidate, list[Step]]:
     """All rewrites are made, and then each is left out in turn, since few help on their own."""
     model, checks = plain.model, plain.calibration.checks
     enough = max(_GOOD_DB.get(model.kernels.default, 0.0), options.mixed_precision_db or 0.0)
-    has_work = any(op.op in ("normalize", "softmax", "gelu") for op in model.whole.ops())
-    if (
-        snr_db >= enough
-        or not has_work
-        or any(op.op == "pin" and op.inputs[0].op != "input" for op in model.whole.ops())
-    ):
+    if snr_db >= enough or not can_rebalance(model):
         return plain, []
     options.progress("Observing norms and attention")
     few = _trial_count(model.whole)

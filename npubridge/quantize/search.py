@@ -141,6 +141,8 @@ class Search:
         def tried(settings: Settings) -> tuple[list[float], float]:
             """The errors, and the price in dB of the time that equalized gates add."""
             recipe = self.planner.recipe(self.fitted, settings)
+            if settings.strength and not recipe.factors:
+                return tried(replace(settings, strength=None))
             slowed = sum(gate.size for gate in gates if gate.inputs[0] in recipe.factors)
             price = slowed and _GATES_PRICE_DB * slowed / sum(gate.size for gate in gates)
             return self.errors(recipe), price

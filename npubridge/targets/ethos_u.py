@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from npubridge.lowering.alternatives import ALTERNATIVES
 from npubridge.lowering.tiling import resize_by_image
+from npubridge.lowering.tunings import patches_as_rows, row_peak_in_lanes
 from npubridge.targets import facts
 from npubridge.targets.facts import is_valid_padding, kernel, reduced_axes, strides
 from npubridge.targets.micro import TFLITE_MICRO
@@ -222,6 +223,7 @@ ETHOS_U = Target(
     constraints=(_types(_U55_PLAIN), *_COMMON, *_U55_ONLY),
     rewrites=(resize_by_image, *ALTERNATIVES),
     compiler="vela",
+    _tunings=(patches_as_rows, row_peak_in_lanes),
     _cpu=TFLITE_MICRO,
     _accelerator="ethos-u55-256",
     _rules_from="Vela 5.2",
