@@ -98,7 +98,10 @@ def test_the_verdict_comes_first_and_every_topic_follows(seen, mixed):
     page, report = seen["real"], mixed.report
     assert page["verdictTop"] < 80
     assert str(report).splitlines()[0] in page["text"].splitlines()[:3]
-    wanted = ["apu has no SIN", "Cut the graph before it", "wave", "Transposes that remain", "swap"]
+    (sine,) = (op for op in report.cpu_ops if op.op == "SIN")
+    assert sine.remedy
+    wanted = ["apu has no SIN", "wave", "Transposes that remain", "swap"]
+    wanted += [sine.remedy.replace("`", "")]  # The page shows code in another font instead.
     wanted += [rule.name for rule in (*report.fusions, *report.rewrites)]
     wanted += [f"{port.snr_db} dB" for port in report.outputs]
     wanted += ["[1, 8, 10, 3]", "NHWC of [1, 3, 8, 10]"]

@@ -31,7 +31,7 @@ def test_a_long_resize_needs_no_matrix(shape, length, options):
 @pytest.mark.parametrize("mode", ["nearest", "linear"])
 @pytest.mark.parametrize("length", [32000, 8000])
 def test_a_whole_ratio_stays_on_an_npu(target, mode, length):
-    result = on_npu(resized((1, 2, 16000), length, mode=mode), target, 2)
+    result = on_npu(resized((1, 2, 16000), length, mode=mode), target)
     assert not op_counts(result)["GATHER"]
 
 

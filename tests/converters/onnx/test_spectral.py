@@ -43,7 +43,7 @@ def test_stft_is_one_convolution_on_an_npu(target):
     net = Net()
     window = net.HannWindow(np.int64(400))
     model = net.model(net.STFT(net.input(1, 1600, 1), np.int64(160), window))
-    result = on_npu(model, target, 4, io_layout="source")
+    result = on_npu(model, target, io_layout="source")
     counts = op_counts(result)
     assert counts["CONV_2D"] == 1
     assert set(counts) <= {"CONV_2D", "PAD", "RESHAPE"}
