@@ -6,7 +6,8 @@ import random
 import numpy as np
 from onnxruntime.capi import onnxruntime_pybind11_state as ort
 
-from tests.support import Net, oracle, random_feeds
+from tests.special_values import LOWEST, TypedNet
+from tests.support import oracle
 
 MAX_ELEMENTS = 6000
 _INVALID = (ort.Fail, ort.InvalidArgument, ort.InvalidGraph, ort.RuntimeException)
@@ -17,21 +18,24 @@ def random_graph(seed):
     return _Grower(seed).grow()
 
 
+def random_special_graph(seed):
+    """A model that may also have masks, guards, integers and scales, and the Net for its feeds."""
+    grower = _SpecialGrower(seed)
+    return grower.grow(), grower.net
+
+
 class _Grower:
     """Each `step_` method adds a few nodes after x, or returns None if x does not suit it."""
 
     def __init__(self, seed):
-        self.dice, self.net, self.shapes = random.Random(seed), Net(20, seed), {}
+        self.dice, self.net, self.shapes = random.Random(seed), TypedNet(20, seed), {}
         self.pick, self.between = self.dice.choice, self.dice.randint
         # Equal extents hide no wrong axis from the values, but do from the shapes.
         self.extent = self.pick([None, None, None, 2, 3, 4])
 
     def grow(self):
         made = [self.new_input(self.new_shape())]
-        steps = [name for name in dir(self) if name.startswith("step_")]
-        # A few favourites, so that ops meet their own kind.
-        steps += ["step_conv"] * 5 + self.dice.sample(steps, 3) * 6
-        wanted = self.between(2, 12)
+        steps, wanted = self.steps(), self.between(2, 12)
         for _ in range(100):
             x = made[-1] if self.chance(0.8) else self.pick(made)
             if y := self.attempt(self.pick(steps), x):
@@ -41,13 +45,18 @@ class _Grower:
         read = {name for node in self.net.nodes for name in node.input}
         return self.net.model(*(y for y in made[1:] if y not in read or self.chance(0.08)))
 
+    def steps(self):
+        steps = [name for name in dir(self) if name.startswith("step_")]
+        # A few favourites, so that ops meet their own kind.
+        return steps + ["step_conv"] * 5 + self.dice.sample(steps, 3) * 6
+
     def attempt(self, step, x):
         net = self.net
         nodes, weights, inputs = len(net.nodes), len(net.weights), dict(net.shapes)
         if y := getattr(self, step)(x, self.shapes[x]):
             model = net.model(y)
             try:
-                value = oracle(model, random_feeds(model, 1))[0][y]
+                value = oracle(model, net.feeds(1))[0][y]
             except _INVALID:
                 value = np.zeros(0)
             if 1 < value.size <= MAX_ELEMENTS and value.ndim <= 6 and _is_lively(value):
@@ -55,7 +64,7 @@ class _Grower:
                 return y
         del net.nodes[nodes:], net.weights[weights:]
         self.shapes = {k: v for k, v in self.shapes.items() if k in inputs or k not in net.shapes}
-        net.shapes = inputs
+        net.shapes, net.draws = inputs, {k: v for k, v in net.draws.items() if k in inputs}
         return None
 
     def chance(self, probability):
@@ -308,10 +317,8 @@ class _Grower:
         return getattr(self.net, f"Reduce{kind}")(x, self.axes(shape), keepdims=keep)
 
     def step_softmax(self, x, shape):
-        if self.chance(0.8):
-            return self.net.Softmax(x, axis=self.axis(shape))
-        # The integer LOG_SOFTMAX ends at -16.
-        return self.net.LogSoftmax(self.net.Clip(x, -4, 4), axis=self.axis(shape))
+        op = self.net.Softmax if self.chance(0.8) else self.net.LogSoftmax
+        return op(x, axis=self.axis(shape))
 
     def step_norm(self, x, shape):
         axis = self.axis(shape)
@@ -343,6 +350,92 @@ class _Grower:
         else:
             other = self.partner((*batch, shape[-1], width), lambda s: s[-2:-1] == shape[-1:])
         return self.net.Mul(self.net.MatMul(x, other), shape[-1] ** -0.5)
+
+
+class _SpecialGrower(_Grower):
+    def steps(self):
+        special = ["step_mask", "step_guard", "step_guard", "step_integers", "step_scale"]
+        return super().steps() + special * self.pick([0, 2, 5])
+
+    def step_mask(self, x, shape):
+        net, width = self.net, shape[-1]
+        own = (*(self.pick([1, 1, n]) for n in shape[:-1]), width)
+        hidden = self.pick([-1e4, -1e9, LOWEST, -math.inf])
+
+        def by_product():
+            keep = net.Cast(net.padding(*own, values=(0, 1)), to=1)
+            return net.Add(x, net.Mul(net.Sub(1, keep), max(hidden, LOWEST)))
+
+        scores = self.pick(
+            [
+                by_product,
+                lambda: net.Where(net.padding(*own), x, hidden),
+                lambda: net.Where(net.Equal(net.padding(*own, values=(0, 1)), [0]), hidden, x),
+                lambda: net.Add(x, net.Where(net.padding(*own), 0, hidden)),
+                lambda: net.Add(x, net.padding(*own, values=np.float32([max(hidden, -1e9), 0]))),
+            ]
+        )()
+        if len(shape) > 1 and self.chance(0.3):
+            scores = net.Add(scores, np.triu(np.full(shape[-2:], hidden, np.float32), 1))
+        y = net.Softmax(scores, axis=-1)
+        return net.Where(net.IsNaN(y), 0, y) if self.chance(0.3) else y
+
+    def step_guard(self, x, shape):
+        net, epsilon, axes = self.net, self.pick([1e-12, 1e-6, 1e-3, 0.1]), self.axes(shape)
+        if math.prod(shape[axis] for axis in axes) < 3:
+            # So few values over their own size are a step function, which no rounding can follow.
+            axes = list(range(len(shape)))
+        size = self.pick([net.Relu, net.Abs, lambda x: net.Mul(x, x)])(x)
+        guard = self.pick([net.Add, net.Add, net.Max, net.Clip])
+
+        def length(reduce):
+            return net.Sqrt(guard(reduce(net.Mul(size, size), axes), epsilon))
+
+        return self.pick(
+            [
+                lambda: net.Sqrt(size),
+                lambda: net.Sqrt(guard(size, epsilon)),
+                lambda: net.Log(guard(size, epsilon)),
+                lambda: net.Log(guard(net.ReduceMean(size, axes), epsilon)),
+                lambda: net.Log(net.Sigmoid(x)),
+                lambda: net.Softplus(x),
+                lambda: net.Reciprocal(guard(size, 0.1)),
+                lambda: net.Pow(size, self.pick([0.3, 0.5, 1.5, 2, 3])),
+                lambda: net.Pow(guard(size, 0.05), self.pick([-0.5, -1, -0.75])),
+                lambda: net.Div(size, guard(net.ReduceSum(size, axes), epsilon)),
+                lambda: net.Div(size, guard(net.ReduceMax(size, axes), epsilon)),
+                lambda: net.Div(size, length(self.pick([net.ReduceSum, net.ReduceMean]))),
+                lambda: net.Div(x, guard(net.ReduceL2(x, axes), epsilon)),
+            ]
+        )()
+
+    def step_integers(self, x, shape):
+        net, axis = self.net, self.axis(shape)
+
+        def ids(low, high, size, dtype=np.int64):
+            return net.drawn(lambda random: random.integers(low, high, size, dtype))
+
+        def embedded(rows):
+            table = net.normal(rows, shape[-1])
+            return net.Add(x, net.Gather(table, ids(-rows * (rows < 256), rows, shape[-2:-1])))
+
+        return self.pick(
+            [
+                lambda: embedded(self.pick([2, 7, 300])),
+                lambda: net.Gather(x, ids(-shape[axis], shape[axis], 3), axis=axis),
+                lambda: net.Mul(x, net.Cast(net.padding(shape[-1]), to=1)),
+                lambda: net.Where(net.padding(shape[-1]), x, net.Tanh(x)),
+                lambda: net.Where(net.Greater(x, 0), x, net.Mul(x, 0.2)),
+                lambda: net.Div(
+                    x, net.Cast(net.Add(ids(0, 4, shape[-1], np.int32), np.int32(1)), to=1)
+                ),
+            ]
+        )()
+
+    def step_scale(self, x, shape):
+        zero = self.pick([np.int8(0), np.int8(-20), np.uint8(128), np.uint8(100)])
+        scale = self.pick([0.02, 0.04])
+        return self.net.DequantizeLinear(self.net.QuantizeLinear(x, scale, zero), scale, zero)
 
 
 def _divisors(number):

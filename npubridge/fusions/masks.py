@@ -8,7 +8,7 @@ from functools import reduce
 import numpy as np
 
 from npubridge.ir.builder import Builder
-from npubridge.ir.matching import close, constant_operand, private
+from npubridge.ir.matching import close, constant_operand, peeled
 from npubridge.ir.ops import SPECS, Layout
 from npubridge.ir.program import Program, upstream
 from npubridge.ir.rewrite import rule
@@ -16,7 +16,9 @@ from npubridge.ir.tensor import Array, Tensor
 
 MASKING = -1000.0  # an addend below this hides a score
 HIDDEN = -65536.0  # what stands for minus infinity; a range ends far above it
+_MARGIN = 1 / 64  # a few steps of a quantized mask of zeros and ones
 _LOOK = 12  # ops
+_VOCABULARY = 256  # a table with this many rows is taken to be an embedding
 _SINGULAR = ("div", "log", "rsqrt", "sqrt", "pow", "exp")
 
 
@@ -52,15 +54,15 @@ def _summands(softmax: Tensor) -> list[Tensor]:
     return sorted(terms, key=rank, reverse=True)
 
 
-def masks_by_input(program: Program) -> dict[str, Tensor]:
-    """For each input that alone decides a mask, that mask."""
-    found = {}
+def masks_by_input(program: Program) -> dict[str, list[Tensor]]:
+    """For each input, the masks that it alone decides."""
+    found: dict[str, list[Tensor]] = {}
     for op in program.ops():
         for term in mask_terms(op) if op.op == "softmax" else ():
             origins = set(_origins(term))
             if len(origins) == 1 and (origin := origins.pop()).op == "input":
-                found[origin.attrs["name"]] = term
-    return found
+                found.setdefault(origin.attrs["name"], []).append(term)
+    return {name: list(dict.fromkeys(masks)) for name, masks in found.items()}
 
 
 def mask_inputs(program: Program) -> set[str]:
@@ -88,11 +90,7 @@ def _guarded_softmax(op: Tensor) -> Tensor | None:
     """The p of where(isnan(p), 0, p)."""
     test, zero, p = op.inputs
     is_guard = test.op == "not_equal" and test.inputs == (p, p) and p.op == "softmax"
-    return (
-        p
-        if is_guard and zero.is_constant and not zero.value.any() and p.shape == op.shape
-        else None
-    )
+    return p if is_guard and _is_all(zero, 0) and p.shape == op.shape else None
 
 
 @rule("where")
@@ -131,22 +129,24 @@ def _hides(x: Tensor) -> bool:
     return x.is_constant and bool((x.value < MASKING).all())
 
 
-def _condition(b: Builder, x: Tensor) -> Tensor:
-    """The truth values without the repeats that broadcasting restores."""
+def _without_repeats(b: Builder, x: Tensor) -> Tensor:
+    """A mask without the repeats that broadcasting restores."""
+    if x.op == "cast" and (inner := _without_repeats(b, x.inputs[0])) is not x.inputs[0]:
+        return b.cast(inner, x.dtype)
     if x.op == "logical_and":
         for known, other in (x.inputs, x.inputs[::-1]):
             if known.is_constant and known.value.all():
-                return _condition(b, other)
+                return _without_repeats(b, other)
     if x.op == "tile" and all(
         old in (1, new) for old, new in zip(x.inputs[0].shape, x.shape, strict=True)
     ):
-        return _condition(b, x.inputs[0])
+        return _without_repeats(b, x.inputs[0])
     return x
 
 
 def _looked_up(b: Builder, condition: Tensor, if_true: float, if_false: float) -> Tensor:
     """One of two numbers. A table gives them in integers, with a range that needs no samples."""
-    condition = _condition(b, condition)
+    condition = _without_repeats(b, condition)
     if condition.op == "logical_not":
         return _looked_up(b, condition.inputs[0], if_false, if_true)
     if condition.op == "logical_and" and (if_true, if_false) == (0.0, HIDDEN):
@@ -162,6 +162,8 @@ def select_as_arithmetic(b: Builder, op: Tensor) -> Tensor | None:
     condition = op.inputs[0]
     if op.dtype != "float32" or condition.dtype != "bool":
         return None
+    if op.op == "where" and _inverted_mask(op) and _reaches_softmax(op):
+        return None  # finite_mask needs no truth values for it
     if any(origin.op != "input" and origin.dtype == "float32" for origin in _origins(condition)):
         return None
     if op.op == "cast":
@@ -177,7 +179,7 @@ def select_as_arithmetic(b: Builder, op: Tensor) -> Tensor | None:
     terms = [
         b.mul(side, _looked_up(b, condition, *weights))
         for side, weights in sides
-        if not side.is_constant or side.value.any()
+        if not _is_all(side, 0)
     ]
     return b.expand(reduce(b.add, terms), op.shape) if terms else None
 
@@ -190,31 +192,59 @@ def _is_finite(x: Tensor) -> bool:
     )
 
 
-@rule("add", quantized_only=True)
+@rule("add", "mul", "where", quantized_only=True)
 def finite_mask(b: Builder, op: Tensor) -> Tensor | None:
     """A mask's vast values become moderate ones, and its two values stay exact."""
-    addend = constant_operand(op, "add")
-    if addend is None or addend.min() >= MASKING or not _reaches_softmax(op):
+    if not _reaches_softmax(op):
         return None
-    x = op.inputs[0]
-    factor = constant_operand(x, "mul") if private(x, "mul") else None
-    if (
-        factor is not None
-        and factor.size == addend.size == 1
-        and close(factor.item(), -addend.item())
-    ):
-        # keep * big - big is a difference of vast numbers.
-        return b.mul(b.sub(1.0, x.inputs[0]), max(addend.item(), HIDDEN))
-    return b.add(x, np.maximum(addend, HIDDEN)) if addend.min() < HIDDEN else None
+    if (found := _inverted_mask(op)) is not None:
+        keep, hidden = found
+        # 1 - keep may be off by a step, which the factor would make vast. The ReLU removes it.
+        hides = b.relu(b.sub(1 - _MARGIN, _without_repeats(b, keep)))
+        return b.expand(b.mul(hides, max(hidden, HIDDEN)), op.shape)
+    addend = constant_operand(op, "add")
+    if addend is None or addend.min() >= HIDDEN:
+        return None
+    return b.add(op.inputs[0], np.maximum(addend, HIDDEN))
+
+
+def _inverted_mask(op: Tensor) -> tuple[Tensor, float] | None:
+    """(keep, hidden) for (1 - keep) * hidden, in any of its forms."""
+    if op.op == "where":
+        # The transformers library fills 1 - keep with the hidden value wherever it is not zero.
+        test, hidden, x = op.inputs
+        is_filled = test.op == "cast" and test.inputs[0] is x
+        if not (is_filled and _hides(hidden) and x.shape == op.shape):
+            return None
+        slope, offset = float(hidden.value.max()), 0.0
+    elif (number := constant_operand(op, op.op)) is not None and number.size == 1:
+        x, slope, offset = peeled(op.inputs[0])
+        if op.op == "mul":
+            slope, offset = slope * number.item(), offset * number.item()
+        else:
+            offset += number.item()
+    else:
+        return None
+    if x.op == "sub" and _is_all(x.inputs[0], 1) and x.inputs[1].shape == x.shape:
+        return (x.inputs[1], slope) if slope < MASKING and not offset else None
+    return (x, offset) if offset < MASKING and close(slope, -offset) else None
+
+
+def _is_all(x: Tensor, value: float) -> bool:
+    return x.is_constant and bool((x.value == value).all())
 
 
 @rule("gather", quantized_only=True)
 def plain_lookup(b: Builder, op: Tensor) -> Tensor | None:
-    """Token ids index their table as they are. As in PyTorch, they must not be negative."""
+    """Token ids index their table as they are, so as in PyTorch they must not be negative.
+
+    ONNX counts negative indices from the end, which takes a FLOOR_MOD that no NPU has.
+    """
     table, wrapped = op.inputs
     if not table.is_constant or table.rank != 2 or op.attrs["axis"] or wrapped.op != "floor_mod":
         return None
-    ids, count = wrapped.inputs
-    if not count.is_constant or (count.value != len(table.value)).any() or len(table.value) < 256:
+    # A remainder that the source computes itself, as a hashed embedding does, must stay.
+    if len(table.value) < _VOCABULARY or not set(wrapped.sources) <= set(op.sources):
         return None
-    return b.like(op, table, ids)
+    b.note(f"The indices of node {op.label!r} must not be negative.")
+    return b.like(op, table, wrapped.inputs[0])

@@ -7,7 +7,7 @@ import numpy as np
 
 from npubridge.ir.ops import SPECS, Layout, evaluate
 from npubridge.ir.ops.linear import groups
-from npubridge.ir.ops.spatial import NO_PADS, resize_weights, windows
+from npubridge.ir.ops.spatial import resize_weights, windows
 from npubridge.ir.shuffle import inverse
 from npubridge.ir.tensor import Array, Tensor
 
@@ -28,8 +28,10 @@ def backward(
 ) -> Array:
     """The gradient of one operand, from that of the result before its clamp."""
     spec = SPECS[op.op]
-    general = _elementwise if spec.layout is Layout.ELEMENTWISE else _moved
-    function = _RULES.get(op.op, general if spec.moves_only or general is _elementwise else _opaque)
+    if spec.layout is Layout.ELEMENTWISE:
+        function = _RULES.get(op.op, _elementwise)
+    else:
+        function = _RULES.get(op.op, _moved if spec.moves_only else _opaque)
     with np.errstate(all="ignore"):
         found = function(op, index, inputs, result, gradient)
     shape = inputs[index].shape
@@ -118,10 +120,12 @@ def _conv_transpose(op: Tensor, index: int, xs: Sequence[Array], y: Array, g: Ar
 
 
 def _pool(op: Tensor, index: int, xs: Sequence[Array], y: Array, g: Array) -> Array:
-    kernel = op.attrs["kernel"]
+    kernel, strides, pads = (op.attrs[key] for key in ("kernel", "strides", "pads"))
     if op.op == "average_pool":
-        return _scattered(op, xs[0], kernel, lambda *_: g / math.prod(kernel))
-    seen = windows(xs[0], kernel, op.attrs["strides"], op.attrs.get("pads", NO_PADS), fill=-np.inf)
+        # Padding is left out of the divisor.
+        counts = windows(np.ones_like(xs[0][:1, :, :, :1]), kernel, strides, pads).sum((3, 4))
+        return _scattered(op, xs[0], kernel, lambda *_: g / counts)
+    seen = windows(xs[0], kernel, strides, pads, fill=-np.inf)
     return _scattered(op, xs[0], kernel, lambda row, column: g * (seen[:, :, :, row, column] == y))
 
 

@@ -1,52 +1,75 @@
-"""Samples that never use a mask are joined by a few that do, so that the ranges allow for it."""
+"""Extra calibration samples for a mask that the user's samples never vary.
+
+Attention over a few tokens gives larger values than over many, so the ranges must have seen it.
+"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
-from npubridge.fusions.masks import HIDDEN, MASKING, masks_by_input
+from npubridge.fusions.masks import HIDDEN, masks_by_input
 from npubridge.ir.interpret import interpret
 from npubridge.ir.program import Program
 from npubridge.ir.tensor import Array, Tensor
 from npubridge.quantize.store import Store
-from npubridge.quantize.taps import Feed
 
 _PADDED_FEEDS = 12
+_HIDING = 50.0  # a score that is lowered by this much has no weight left
+
+# From an input's value and a number of tokens, the value that hides all later tokens.
+Shorten = Callable[[Array, int], Array]
 
 
 def with_padded_feeds(program: Program, store: Store, notes: list[str]) -> Store:
-    for name, mask in masks_by_input(program).items():
-        index = list(program.inputs).index(name)
-        first = next(iter(store))[index]
-        if first.ndim == 0 or any((feed[index] != first.flat[0]).any() for feed in store):
+    for name, masks in masks_by_input(program).items():
+        index, mask_for = list(program.inputs).index(name), _evaluator(program, name, masks)
+        usual = next(iter(store))[index]
+        unpadded = mask_for(usual)
+        if not all(np.array_equal(mask_for(feed[index]), unpadded) for feed in store):
             continue
-        if (off := _hiding_value(program, name, mask, first)) is not None:
-            feeds = list(store.some(_PADDED_FEEDS))
-            store = store.extended(_padded(feeds, index, off))
-            notes.append(
-                f"No sample hides anything with the mask {name!r}, so calibration added "
-                f"{len(feeds)} that do. Real padded samples would be better."
-            )
+        hiding = (
+            each
+            for each in _ways_to_shorten(usual)
+            if (mask_for(each(usual, 1)) < unpadded - _HIDING).any()
+        )
+        if (shorten := next(hiding, None)) is None:
+            continue
+        feeds = list(store.some(_PADDED_FEEDS))
+        store = store.extended(
+            [*feed[:index], shorten(feed[index], length), *feed[index + 1 :]]
+            for feed, length in zip(feeds, _lengths(masks[0].shape[-1], len(feeds)), strict=True)
+        )
+        notes.append(
+            f"All samples give the same mask from {name!r}, so calibration added "
+            f"{len(feeds)} that are padded. Real padded samples would be better."
+        )
     return store
 
 
-def _hiding_value(program: Program, name: str, mask: Tensor, usual: Array) -> float | None:
+def _evaluator(program: Program, name: str, masks: list[Tensor]) -> Callable[[Array], Array]:
+    """The values of all these masks, as a function of the one input that decides them."""
     part, copies = program.copy()
-    alone = Program({name: part.inputs[name]}, {"mask": copies[mask]})
-    for value in (0, 1, *[HIDDEN] * (usual.dtype.kind == "f")):
-        if (
-            value != usual.flat[0]
-            and interpret(alone, {name: np.full_like(usual, value)})["mask"].max() < MASKING
-        ):
-            return value
-    return None
+    alone = Program({name: part.inputs[name]}, {str(i): copies[x] for i, x in enumerate(masks)})
+    return lambda value: np.concatenate([*interpret(alone, {name: value}).values()], axis=None)
 
 
-def _padded(feeds: list[Feed], index: int, off: float) -> Iterator[Feed]:
-    """The feeds at lengths that rise from two, since short ones are furthest from full ones."""
-    extent = feeds[0][index].shape[-1]
-    for place, feed in enumerate(feeds):
-        mask = feed[index].copy()
-        mask[..., min(extent - 1, math.ceil(2 * (extent / 2) ** (place / len(feeds)))) or 1 :] = off
-        yield [*feed[:index], mask, *feed[index + 1 :]]
+def _ways_to_shorten(usual: Array) -> list[Shorten]:
+    """An input holds either a length, or a value for each token that can mark it as padding."""
+    if not usual.ndim or usual.shape[-1] == 1:
+        return [np.full_like] if usual.dtype.kind == "i" else []
+    marks = [0, 1, HIDDEN] if usual.dtype.kind == "f" else [0, 1]
+    return [partial(_marked, mark=mark) for mark in marks]
+
+
+def _marked(value: Array, length: int, mark: float) -> Array:
+    padded = value.copy()
+    padded[..., length:] = mark
+    return padded
+
+
+def _lengths(tokens: int, count: int) -> list[int]:
+    """They rise from two by equal ratios, since short rows differ most from full ones."""
+    rising = (math.ceil(2 * (tokens / 2) ** (place / count)) for place in range(count))
+    return [max(1, min(length, tokens - 1)) for length in rising]

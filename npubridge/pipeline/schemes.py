@@ -4,6 +4,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+from ai_edge_litert.schema_py_generated import BuiltinOperator
+
 from npubridge.errors import ConversionError
 from npubridge.frontend.graph import Node
 from npubridge.ir.ops import SPECS, Layout, encode
@@ -12,6 +14,9 @@ from npubridge.ir.tensor import Scheme, Tensor
 from npubridge.pipeline.options import Options
 from npubridge.targets.kernels import FLOAT
 
+_OPERATORS = {name for name in vars(BuiltinOperator) if name.isupper()}
+# A target may rewrite these ops into others, so their TFLite names also count before lowering.
+_NAMED_EARLY = ("gelu", "hard_swish", "softmax", "dense", "matmul", "leaky_relu", "tanh")
 _COORDINATE_DEPTH = 16  # ops
 
 
@@ -33,11 +38,11 @@ class Selector:
 
     def check(self, options: Options) -> None:
         for argument in ("cpu", "keep_float", "op_precision"):
-            given = [each for each in getattr(options, argument) if each not in options.target.ops]
+            given = [each for each in getattr(options, argument) if each not in _OPERATORS]
             if unknown := [each for each in given if not self.selects([each], [*self.nodes], "")]:
                 raise ConversionError(
                     f"`{argument}` names {unknown}, which is no node, op type or module of the "
-                    "model, and no TFLite op of the target. `npubridge check` lists the nodes."
+                    "model, and no TFLite op. `npubridge check` lists the nodes."
                 )
         runs = {*options.target.precisions, FLOAT}
         if lacking := sorted(set(options.op_precision.values()) - runs):
@@ -55,14 +60,12 @@ class Selector:
         for op in program.ops() if given else ():
             if op.op == "pin":
                 continue
-            operator = encode(op).name if lowered or op.op in _SURE_NAMES else ""
-            for pattern, precision in given:
-                if self.selects([pattern], () if lowered else op.sources, operator):
-                    op.scheme = Scheme(precision)
-
-
-# These are best kept from a target's rewrites, so their TFLite names count before lowering.
-_SURE_NAMES = ("gelu", "hard_swish", "softmax", "dense", "matmul", "leaky_relu", "tanh")
+            operator = encode(op).name if lowered or op.op in _NAMED_EARLY else ""
+            for pattern, precision in reversed(given):
+                if self.selects([pattern], op.sources, operator):
+                    if not lowered or pattern == operator:
+                        op.scheme = Scheme(precision)
+                    break
 
 
 def keep_coordinates_exact(program: Program) -> None:

@@ -14,6 +14,9 @@ from npubridge.ir.tensor import QUANTIZED, Quant, Tensor, constant
 from npubridge.quantize.statistics import Statistics
 
 _TINY = 1e-30
+# How finely RSQRT resolves its input. The int16 kernel interpolates in a table of 512 intervals,
+# so a vast value at zero would spoil the whole first interval.
+_ROOT_STEPS = {"int8": 255, "uint8": 255, "int16": 512}
 
 
 def limit_roots(program: Program, types: Mapping[Tensor, str], seen: Statistics) -> bool:
@@ -23,8 +26,8 @@ def limit_roots(program: Program, types: Mapping[Tensor, str], seen: Statistics)
         if op.op != "rsqrt" or types[op] not in QUANTIZED or "clamp" in op.attrs:
             continue
         # The smallest root is that of the input's largest value, which sets the input's step.
-        peaks, steps = seen.highs(op).max(axis=1), 32767 if types[op] == "int16" else 255
-        cap = float(seen.lows(op).min()) * math.sqrt(steps)
+        cap = float(seen.lows(op).min()) * math.sqrt(_ROOT_STEPS[types[op]])
+        peaks = seen.highs(op).max(axis=1)
         usual = peaks[peaks <= cap]
         if not 0 < cap < math.inf or usual.size == peaks.size:
             continue

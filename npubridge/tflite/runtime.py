@@ -19,6 +19,11 @@ _RESOLVERS = {
     "builtin": OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
     "reference": OpResolverType.BUILTIN_REF,
 }
+_NO_KERNEL = "Cut the graph before this node, or export it with float or int32 operands."
+_BAD_INDEX = (
+    "An index is negative or too large for its table. A quantized embedding does not count "
+    "negative ids from the end: add the number of rows to them, or name the node in `keep_float`."
+)
 
 
 class Session:
@@ -73,7 +78,5 @@ class Session:
                 operator = self._model.operators[int(found[1])]
                 types = ", ".join(tensor.dtype for tensor in operator.inputs)
                 where = f" at node {'+'.join(operator.sources)!r} ({operator.name} of {types})"
-            raise ConversionError(
-                f"LiteRT cannot run the model{where}: {text} "
-                "Cut the graph before this node, or export it with float or int32 operands."
-            ) from error
+            fix = _BAD_INDEX if "gather index out of bounds" in text else _NO_KERNEL
+            raise ConversionError(f"LiteRT cannot run the model{where}: {text} {fix}") from error
