@@ -24,6 +24,7 @@ _DB_FOR_DOUBLE_TIME = 12.0  # what a plan must gain, without a budget
 _MARGIN_DB = 0.5
 _MAX_CONFIRMED = 5
 _HOPE_DB = 3.0
+_WORTHWHILE = 0.95
 _POOR_DB = 20.0  # below this, each dB counts twice
 _LOST_OVER_TIME_DB = 10.0  # where a state carries the error from frame to frame
 _LEFT_BY_FITTING = 0.1  # of the weights' noise
@@ -91,6 +92,10 @@ def mixed(plain: Candidate, options: Options, store: Store, fit: Fit, notes: lis
             raised, best = frozenset(), outcome(())
     else:
         everything = Plan(frozenset(owners), 1e-15, float("inf"))
+        # A plan that saves next to no time over raising everything is only less exact.
+        ranked = [
+            each for each in ranked if not each.raised or each.time < _WORTHWHILE * ranked[-1].time
+        ]
         raised, best = _within_budget([*ranked, everything], plain_db, budget, outcome)
     types = best.recipe.types
     count = sum(dtype == wide for op, dtype in types.items() if op.dtype == FLOAT)

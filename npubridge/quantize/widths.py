@@ -19,8 +19,13 @@ from npubridge.ir.tensor import Scheme, Tensor
 from npubridge.layout.solver import Table, minimise
 from npubridge.quantize.sensitivity import Noise
 
-# Times are in elements read or written in 8 bits.
-_MACS_FOR_ONE = 64
+# Times are in cycles for 8 bits, fitted to Vela's estimates for an Ethos-U65 with 256 MACs.
+_MACS_A_CYCLE = 256
+_ELEMENTS_A_CYCLE = 10  # read or written
+_CASTS_A_CYCLE = 4
+_LANES = 32  # a filter on fewer channels is no faster
+_DEPTHWISE_SLOWDOWN = 10
+_SOFTMAX_PASSES = 10
 _STEPS_BETWEEN = 16
 _MIN_GAIN_DB = 0.1
 _FIXED = 256  # of any op
@@ -48,9 +53,12 @@ class _Edge:
 def time_of(op: Tensor) -> float:
     if op.op in ("reshape", "pin"):
         return 0.0
-    macs = SPECS[op.op].macs(op) * (8 if is_depthwise(op) else 1)
-    passes = 8 if op.op == "softmax" else 1
-    return _FIXED + macs / _MACS_FOR_ONE + passes * (op.size + sum(x.size for x in op.operands))
+    macs = float(SPECS[op.op].macs(op))
+    if is_weighted(op):
+        macs *= _DEPTHWISE_SLOWDOWN if is_depthwise(op) else max(1, _LANES / op.inputs[1].shape[-1])
+    passes = _SOFTMAX_PASSES if op.op == "softmax" else 1
+    elements = passes * (op.size + sum(x.size for x in op.operands))
+    return _FIXED + max(macs / _MACS_A_CYCLE, elements / _ELEMENTS_A_CYCLE)
 
 
 def plans(
@@ -72,7 +80,7 @@ def plans(
     for (tensor, reader), share in noise.edges.items():
         ends = side_of(_origin(tensor)), side_of(reader)
         is_inner = reader.op != "output" and _origin(tensor).op != "input"
-        cast = _FIXED + tensor.size * (1 + _SLOWDOWN[wide])
+        cast = _FIXED + tensor.size / _CASTS_A_CYCLE
         edges.append(_Edge(ends, share, is_inner * cast / max(1, len(tensor.readers))))
     floor, base = sum(noise.weights.values()), sum(map(time_of, ops))
 
