@@ -23,6 +23,7 @@ _SINGULAR = ("div", "log", "rsqrt", "sqrt", "pow", "exp")
 
 
 def _is_plumbing(op: Tensor) -> bool:
+    """Whether an op only moves elements, or works on each one alone."""
     return op.op in SPECS and (SPECS[op.op].moves_only or SPECS[op.op].layout is Layout.ELEMENTWISE)
 
 
@@ -39,7 +40,7 @@ def mask_terms(softmax: Tensor) -> list[Tensor]:
 
 
 def _summands(softmax: Tensor) -> list[Tensor]:
-    """The scores come first."""
+    """The terms of the sum that a softmax reads, with the scores first."""
     terms, pending = list[Tensor](), [softmax.inputs[0]]
     while pending and len(terms) < _LOOK:
         if (x := pending.pop()).op == "add":
@@ -70,7 +71,7 @@ def mask_inputs(program: Program) -> set[str]:
 
 
 def _lowest(x: Tensor, depth: int = _LOOK) -> Array:
-    """A mask's lowest values. Only an input that is used as it is may hold minus infinity."""
+    """How low a mask can make x, by element where that is known. Computed scores count as zero."""
     if x.is_constant:
         return x.value
     if x.op == "input" or not depth:
@@ -81,9 +82,9 @@ def _lowest(x: Tensor, depth: int = _LOOK) -> Array:
         return np.asarray(sum(_lowest(side, depth - 1) for side in x.inputs))
     if x.op == "mul" and x.inputs[1].is_constant:
         return np.asarray(-np.abs(x.inputs[1].value).max())
-    if SPECS[x.op].moves_only:
+    if SPECS[x.op].moves_only or x.op == "gather":
         return np.asarray(min(_lowest(part, depth - 1).min() for part in x.inputs))
-    return np.zeros((), np.float32)
+    return np.array(0.0 if _is_finite(x) else -np.inf, np.float32)
 
 
 def _guarded_softmax(op: Tensor) -> Tensor | None:
@@ -98,20 +99,22 @@ def idle_nan_guard(b: Builder, op: Tensor) -> Tensor | None:
     """The test for NaN after a softmax is dropped where no mask can hide a whole row."""
     if (softmax := _guarded_softmax(op)) is None:
         return None
-    scores, *terms = _summands(softmax)
-    if scores.op == "where":
-        return None
     with np.errstate(over="ignore"):
-        lowest = np.atleast_1d(sum(map(_lowest, terms), np.zeros((), np.float32)))
+        lowest = np.atleast_1d(sum(map(_lowest, _summands(softmax))))
     return softmax if np.isfinite(lowest).any(axis=-1).all() else None
 
 
 @rule("where", quantized_only=True)
 def nan_guard_as_product(b: Builder, op: Tensor) -> Tensor | None:
     """Rows that a mask hides wholly are set to zero by a product, since integers have no NaN."""
-    if (softmax := _guarded_softmax(op)) is None or not (terms := mask_terms(softmax)):
+    if (softmax := _guarded_softmax(op)) is None:
         return None
+    if not (terms := [term for term in mask_terms(softmax) if _lowest(term).min() < MASKING]):
+        return None
+    if len(terms) > 1:  # Unclipped, this sum would need each mask's whole range.
+        terms = [b.clip(term, -8.0, 0.0) for term in terms]
     peak = b.reduce("max", reduce(b.add, terms), [-1])
+    # The factor is 1 down to a peak of -6, and 0 from -7, which a mask's range always reaches.
     return b.mul(softmax, b.clip(b.add(peak, 7.0), 0.0, 1.0))
 
 
@@ -174,6 +177,7 @@ def select_as_arithmetic(b: Builder, op: Tensor) -> Tensor | None:
     if _hides(chosen) and _reaches_softmax(op):
         return b.expand(b.add(_looked_up(b, condition, HIDDEN, 0.0), other), op.shape)
     sides = [(chosen, (1.0, 0.0)), (other, (0.0, 1.0))]
+    # Zero times the side that is not chosen must be zero.
     if not all(_is_finite(side) for side, _ in sides):
         return None
     terms = [
@@ -185,7 +189,7 @@ def select_as_arithmetic(b: Builder, op: Tensor) -> Tensor | None:
 
 
 def _is_finite(x: Tensor) -> bool:
-    """Whether zero times the side that is not chosen is sure to be zero."""
+    """Whether the element-wise ops that lead to x cannot make infinity or NaN of finite values."""
     steps = upstream([x], lambda t: not (t.is_constant or _is_plumbing(t)))
     return all(
         np.isfinite(t.value).all() if t.is_constant else t.op not in _SINGULAR for t in steps

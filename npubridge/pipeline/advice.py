@@ -44,8 +44,8 @@ def poor_outputs(
     )
     if worst := [f"{op.sources[0]!r} ({op.op}, {op.own_snr_db} dB)" for op in layers if op.sources]:
         text += f" The worst layers are {', '.join(worst[:_WORST_LAYERS])}."
-    if ways := list(_ways(model, options, report, bool(worst))):
-        text += f" Try {', or '.join(ways)}."
+    if fixes := list(_fixes(model, options, report, bool(worst))):
+        text += f" Try {', or '.join(fixes)}."
     return text
 
 
@@ -54,7 +54,7 @@ def _figure(port: PortEntry) -> str:
     return f"{whose}{port.name!r} at {port.snr_db} dB"
 
 
-def _ways(model: Prepared, options: Options, report: Report, has_layers: bool) -> Iterator[str]:
+def _fixes(model: Prepared, options: Options, report: Report, has_layers: bool) -> Iterator[str]:
     kernels = model.kernels
     if any(port.parts_snr_db and port.scale for port in report.outputs):
         yield "split_outputs=True"

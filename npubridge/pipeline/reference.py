@@ -24,6 +24,7 @@ _UNLIKE = 16.0  # parts of an output that differ this much are judged separately
 
 
 def work(program: Program) -> int:
+    """About how long numpy needs for one run, in multiply-accumulates."""
     return sum(SPECS[op.op].macs(op) + 50 * op.size + 10**5 for op in program.ops()) + 1
 
 
@@ -34,7 +35,11 @@ def by_source(model: Prepared, feed: Feed) -> Sample:
 
 
 def references(model: Prepared, checks: Sequence[Sample]) -> list[Sample]:
-    """The source's results. The lowered program's own stand in, once they are seen to agree."""
+    """The source's results for the checks.
+
+    numpy computes the first few. If the lowered float program agrees with it on those, its results
+    serve for the rest. If not, only a few samples are returned, all by numpy.
+    """
     count = max(1, int(_WORK / work(model.source)))
     exact = [by_source(model, each.feed) for each in checks[:count]]
     if min(map(agreement_db, exact, checks)) >= _AGREES_DB:

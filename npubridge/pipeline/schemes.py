@@ -17,6 +17,7 @@ from npubridge.targets.kernels import FLOAT
 _OPERATORS = {name for name in vars(BuiltinOperator) if name.isupper()}
 # A target may rewrite these ops into others, so their TFLite names also count before lowering.
 _NAMED_EARLY = ("gelu", "hard_swish", "softmax", "dense", "matmul", "leaky_relu", "tanh")
+_COORDINATES = Scheme(FLOAT)  # no pattern overrides it, since a rounded index can be out of range
 _COORDINATE_DEPTH = 16  # ops
 
 
@@ -58,7 +59,7 @@ class Selector:
         """
         given = [*options.op_precision.items(), *((each, FLOAT) for each in options.keep_float)]
         for op in program.ops() if given else ():
-            if op.op == "pin":
+            if op.op == "pin" or op.scheme is _COORDINATES:
                 continue
             operator = encode(op).name if lowered or op.op in _NAMED_EARLY else ""
             for pattern, precision in reversed(given):
@@ -92,4 +93,4 @@ def keep_coordinates_exact(program: Program) -> None:
         if op.op == "sub" and all(operand in exact for operand in op.operands):
             exact[op] = None
     for op in exact:
-        op.scheme = Scheme(FLOAT)
+        op.scheme = _COORDINATES

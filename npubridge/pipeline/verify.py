@@ -23,32 +23,36 @@ from npubridge.tflite.runtime import Session
 from npubridge.tflite.writer import write
 
 Run = Callable[[Feed], list[Array]]
-_OWN_SAMPLES = 2  # on which the file itself is compared with its unseeing copy
+_OWN_SAMPLES = 2  # on which the file itself is compared with its copy
+_CHANCE = 2.0  # the file's noise can be this many times the copy's by chance
 _SLOW_WORK = 4e9  # int16 multiply-accumulates, past which one sample must do
-_SEQUENCE_WORK = 2e10
+_SEQUENCE_WORK = 2e10  # multiply-accumulates that numpy may spend on a sequence
 
 
 @dataclass
 class _Errors:
     """Of one output: the energies of signal and error in each part, and the largest error."""
 
-    parts: list[Array]
-    sums: Array
+    parts: list[Array]  # which elements belong to each; empty if the output is judged whole
+    signal: Array
+    noise: Array
     peak: float = 0.0
 
     def add(self, wanted: Array, got: Array) -> None:
         for index, part in enumerate(self.parts or [np.ones(wanted.shape, bool)]):
             signal, error = compared(wanted[part], got[part])
-            self.sums[index] += energy(signal), energy(error)
+            self.signal[index] += energy(signal)
+            self.noise[index] += energy(error)
             self.peak = max(self.peak, float(np.abs(error).max(initial=0.0)))
 
 
 def measured_outputs(
     decision: Decision, content: bytes, file: FileModel, report: Report, samples: Sequence[Sample]
 ) -> tuple[PortEntry, ...]:
-    """The ranges of the file hold all samples, so a copy whose ranges do not is what is measured.
+    """Each output's error on the held-out samples.
 
-    Where the file itself does worse on the same samples, its figure counts.
+    The file's ranges include those samples, which would flatter it. So they run through a copy
+    whose ranges leave them out. A few also run through the file, to catch faults of its own.
     """
     slow = sum(op.macs for op in file.operators if op.output.dtype == "int16") > _SLOW_WORK
     # XNNPACK runs some invalid files, so the builtin kernels must run this one too.
@@ -60,16 +64,14 @@ def measured_outputs(
     copy = _unseeing(decision, report)
     if copy is None:
         return _entries(report, _errors(parts, samples, (own(each.feed) for each in samples)))
-    few = samples[: 1 if slow else _OWN_SAMPLES]
     results = [copy(each.feed) for each in samples]
-    errors, theirs = _errors(parts, samples, results), _errors(parts, few, results)
-    for total, other, mine in zip(
-        errors, theirs, _errors(parts, few, (own(each.feed) for each in few)), strict=True
-    ):
-        total.sums[:, 1] += (
-            np.maximum(mine.sums[:, 1] - 2 * other.sums[:, 1], 0) * len(samples) / len(few)
-        )
-        total.peak = max(total.peak, mine.peak)
+    errors = _errors(parts, samples, results)
+    few = samples[: 1 if slow else _OWN_SAMPLES]
+    of_file = _errors(parts, few, (own(each.feed) for each in few))
+    for total, in_file, in_copy in zip(errors, of_file, _errors(parts, few, results), strict=True):
+        excess = np.maximum(in_file.noise - _CHANCE * in_copy.noise, 0)
+        total.noise += excess * len(samples) / len(few)
+        total.peak = max(total.peak, in_file.peak)
     return _entries(report, errors)
 
 
@@ -103,6 +105,7 @@ def _runner(session: Session, report: Report) -> Run:
 
 
 def _unseeing(decision: Decision, report: Report) -> Run | None:
+    """Runs a copy of the file whose ranges leave out the held-out samples."""
     model = decision.model
     if decision.unseeing is None or not model.kernels.quantized:
         return None
@@ -121,7 +124,7 @@ def _unseeing(decision: Decision, report: Report) -> Run | None:
 def _errors(
     parts: Sequence[list[Array]], samples: Sequence[Sample], results: Iterable[list[Array]]
 ) -> list[_Errors]:
-    errors = [_Errors(each, np.zeros((len(each) or 1, 2))) for each in parts]
+    errors = [_Errors(each, *np.zeros((2, len(each) or 1))) for each in parts]
     for sample, values in zip(samples, results, strict=False):
         for each, wanted, got in zip(errors, sample.expected, values, strict=False):
             each.add(wanted, got)
@@ -131,7 +134,9 @@ def _errors(
 def _entries(report: Report, errors: Sequence[_Errors]) -> tuple[PortEntry, ...]:
     entries = []
     for entry, each in zip(report.outputs, errors, strict=True):
-        ratios = tuple(round(decibels(*pair), 1) for pair in each.sums)
+        ratios = tuple(
+            round(decibels(*pair), 1) for pair in zip(each.signal, each.noise, strict=True)
+        )
         parts = ratios if each.parts else ()
         entries.append(
             replace(entry, snr_db=min(ratios), parts_snr_db=parts, max_error=min(each.peak, 3e38))

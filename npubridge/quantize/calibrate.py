@@ -79,7 +79,7 @@ def calibrate(program: Program, store: Store, per_channel: bool, keep: int) -> C
 
 
 def _unmasked(peaks: Tensor) -> Tensor:
-    """The peak of a row that a mask hides wholly tells nothing, so it is turned round."""
+    """Mirror the peaks below MASKING, so that a row that is wholly masked is never the lowest."""
     mirrored = tap("sub", constant(np.full((1, 1), 2 * MASKING, np.float32)), peaks)
     return tap("maximum", peaks, mirrored)
 

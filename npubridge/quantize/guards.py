@@ -20,7 +20,10 @@ _ROOT_STEPS = {"int8": 255, "uint8": 255, "int16": 512}
 
 
 def limit_roots(program: Program, types: Mapping[Tensor, str], seen: Statistics) -> bool:
-    """Cap each integer RSQRT at what its input can hold. If any is, calibrate again."""
+    """Cap each integer RSQRT at the root of its input's smallest step.
+
+    Returns whether any op changed, in which case the caller must calibrate again.
+    """
     capped = False
     for op in program.ops():
         if op.op != "rsqrt" or types[op] not in QUANTIZED or "clamp" in op.attrs:
@@ -52,14 +55,15 @@ def guarded_index(op: Tensor) -> int | None:
 
 
 def guarded(op: Tensor, x: Tensor, real: Tensor, quant: Quant | None) -> Tensor:
-    """The guarded operand x of a float op, whose value `real` has rounding error in it.
+    """Keep `real`, the rounded value of the float op's operand x, where the op is defined.
 
-    `quant` is the scale that it was last rounded to, if nothing was computed since.
+    `quant` is the scale that it was rounded to, or None if float ops have changed it since.
     """
     lowest = bounds(x)[0]
-    may_be_negative = op.op in ("div", "floor_div", "floor_mod") or (
-        op.op == "pow" and not (op.inputs[1].is_constant and (op.inputs[1].value % 1).any())
-    )
+    exponent = op.inputs[1].data if op.op == "pow" else None
+    is_root = op.op == "sqrt" or (exponent is not None and exponent.min() > 0)
+    is_fraction = exponent is not None and (exponent % 1).any()
+    may_be_negative = op.op not in ("log", "sqrt", "rsqrt") and not is_fraction
     # Rounded values are whole steps, so a fraction of one keeps them all from zero.
     small = quant.scale / 16 if quant else _TINY
     if lowest > 0:
@@ -67,6 +71,6 @@ def guarded(op: Tensor, x: Tensor, real: Tensor, quant: Quant | None) -> Tensor:
     elif may_be_negative:
         name, value = "add", small
     else:
-        name, value = "maximum", 0.0 if op.op == "sqrt" else small
+        name, value = "maximum", 0.0 if is_root else small
     bound = constant(np.full((1,) * x.rank, value, np.float32))
     return Tensor(name, x.shape, x.dtype, (real, bound), {}, op.sources)

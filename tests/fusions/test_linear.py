@@ -52,9 +52,8 @@ def test_wider_pointwise_is_fused_while_the_work_does_not_rise(net, x):
 def test_no_fusion_crosses_a_pinned_scale(net, x):
     codes = net.QuantizeLinear(net.conv(x, 4, 8, k=3), 0.03, np.int8(0))
     model = net.model(net.conv(net.DequantizeLinear(codes, 0.03, np.int8(0)), 8, 6))
-    feeds = random_feeds(model, 16)
-    result = convert_subgraph(model, calibration=feeds, effort="fast")
-    assert worst_snr(result, model, feeds) > 30
+    result = convert_subgraph(model, calibration=random_feeds(model, 64), effort="fast")
+    assert worst_snr(result, model, random_feeds(model, 8, seed=2)) > 30
     first, _ = (outputs[0] for name, _, _, outputs in operators(result) if name == "CONV_2D")
     assert first.quantization.scale[0] == np.float32(0.03)
 

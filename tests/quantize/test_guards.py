@@ -43,6 +43,14 @@ def test_a_root_of_values_near_zero_is_not_overestimated(precision):
     quantized(model, "ethos-u", 19, precision=precision, io_dtype="float32")
 
 
+def test_a_root_of_zero_is_zero():
+    net = Net()
+    model = net.model(net.Pow(net.Relu(net.input(4, 32)), 0.3))
+    result = quantized(model, io_dtype="float32")
+    (y,) = result.run({"x": np.full((4, 32), -1, np.float32)}).values()
+    assert not y.any()
+
+
 def gain(net, *shape):
     return 1 + net.normal(*shape, scale=0.2)
 
@@ -92,15 +100,26 @@ def test_one_blank_sample_does_not_spoil_a_norm(name, precision):
         np.testing.assert_allclose(got, wanted, atol=0.1)
 
 
-@pytest.mark.parametrize(("target", "precision"), SETTINGS)
-@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
-def test_coordinates_are_not_rounded_like_activations(padding, target, precision):
+def warped(padding):
     """The flow is under a pixel, which eight bits across the whole image could not hold."""
     net = Net(20)
     image, flow = net.input(1, 2, 6, 96), net.input(1, 6, 96, 2)
     places = np.stack(np.meshgrid(np.linspace(-1, 1, 96), np.linspace(-1, 1, 6)), -1)
     grid = net.Add(net.Mul(flow, 0.005), places[None].astype(np.float32))
-    model = net.model(net.GridSample(image, grid, padding_mode=padding, align_corners=1))
+    return net.model(net.GridSample(image, grid, padding_mode=padding, align_corners=1))
+
+
+@pytest.mark.parametrize("pattern", ["*", "MUL"])
+def test_a_broad_pattern_does_not_round_coordinates(pattern):
+    model = warped("zeros")
+    options = {"io_dtype": "float32", "io_layout": "source", "op_precision": {pattern: "int8"}}
+    quantized(model, feeds=random_feeds(model, 12), **options)
+
+
+@pytest.mark.parametrize(("target", "precision"), SETTINGS)
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+def test_coordinates_are_not_rounded_like_activations(padding, target, precision):
+    model = warped(padding)
     feeds = random_feeds(model, 12)
     options = {"precision": precision, "io_dtype": "float32", "io_layout": "source"}
     assert_stays_finite(quantized(model, target, 25, feeds, **options), model, feeds[0])

@@ -71,6 +71,9 @@ FORMS = {
     "GPT-2's selection": lambda n, s: n.Add(
         n.Where(~FUTURE, s, LOWEST), inverted(n, keep(n), LOWEST)
     ),
+    "two masks": lambda n, s: n.Add(
+        n.Where(truth(n), s, NEVER), n.Where(n.padding(*KEYS), 0, NEVER)
+    ),
     "token ids": from_ids,
     "lengths": from_lengths,
 }
@@ -157,7 +160,7 @@ def test_an_idle_test_for_nan_is_dropped(masking):
 
 @pytest.mark.parametrize("precision", ["int8", "int16", "float32"])
 @pytest.mark.parametrize(
-    "form", ["masked_fill", "a selected addend", "an input of minus infinity", "causal and padding"]
+    "form", ["masked_fill", "two masks", "an input of minus infinity", "causal and padding"]
 )
 def test_a_test_for_nan_still_clears_the_rows_that_are_wholly_masked(form, precision):
     net, model = attention(FORMS[form], guarded=True)
@@ -166,6 +169,22 @@ def test_a_test_for_nan_still_clears_the_rows_that_are_wholly_masked(form, preci
     feed["mask"][:] = False if feed["mask"].dtype == bool else NEVER
     (y,) = result.run(feed).values()
     assert np.abs(y).max() < 0.05
+
+
+@pytest.mark.parametrize(
+    "masking",
+    [
+        lambda n, s: n.Add(s, n.Log(n.Cast(truth(n), to=1))),
+        lambda n, s: n.Sub(s, n.Where(truth(n), 0, math.inf)),
+        lambda n, s: n.Transpose(n.Where(truth(n), s, NEVER), perm=[0, 1, 3, 2]),
+    ],
+)
+def test_a_test_for_nan_stays_where_a_mask_is_not_understood(masking):
+    net, model = attention(masking, guarded=True)
+    (feed,) = net.feeds(1)
+    feed["mask"][:] = False
+    (y,) = convert_subgraph(model, "xnnpack", precision="float32").run(feed).values()
+    assert not y.any()
 
 
 def test_a_row_that_the_lowest_float_hides_is_not_cleared():

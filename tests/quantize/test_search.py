@@ -91,12 +91,14 @@ def test_compensated_rounding_gains_on_smooth_inputs():
     net = Net()
     model = net.model(net.conv(net.input(1, 8, 12, 12), 8, 16, k=5))
     feeds = [{"x": feed["x"].cumsum(2).cumsum(3)} for feed in random_feeds(model, 48)]
+    # Clipping would hide the gain, so the fresh feeds stay within the calibrated range.
+    fresh = [{"x": 0.7 * feed["x"]} for feed in feeds[32:]]
     plain, careful = (
         convert_subgraph(model, calibration=feeds[:32], precision="uint8", effort=effort)
         for effort in ("fast", "balanced")
     )
     assert "compensated rounding and bias correction" in kept(careful)
-    assert worst_snr(careful, model, feeds[:32]) > worst_snr(plain, model, feeds[:32]) + 0.5
+    assert worst_snr(careful, model, fresh) > worst_snr(plain, model, fresh) + 0.2
 
 
 @pytest.mark.parametrize("effort", ["balanced", "best"])

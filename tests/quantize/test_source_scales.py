@@ -120,12 +120,11 @@ def test_a_partly_quantized_model_calibrates_only_the_rest():
     model = net.model(net.Conv(x, net.normal(2, 4, 1, 1), name="tail"))
     with pytest.raises(ConversionError, match=r"no scales for \['tail'\]"):
         convert_subgraph(model)
-    feeds = random_feeds(model, 16)
-    result = convert_subgraph(model, calibration=feeds)
+    result = convert_subgraph(model, calibration=random_feeds(model, 64))
     read = [
         inputs[0].quantization.scale[0]
         for name, _, inputs, _ in operators(result)
         if name == "CONV_2D"
     ]
     assert read == np.float32([0.03, 0.05]).tolist()
-    assert worst_snr(result, model, feeds) > 30
+    assert worst_snr(result, model, random_feeds(model, 8, seed=2)) > 30
