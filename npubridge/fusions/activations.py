@@ -59,7 +59,7 @@ def hard_swish(b: Builder, op: Tensor) -> Tensor | None:
     return _scaled(b, b.unary("hard_swish", x), height * (high - low))
 
 
-@rule("mul")
+@rule("mul", recognises_only=True)
 def hard_sigmoid(b: Builder, op: Tensor) -> Tensor | None:
     """relu6(x + 3) / 6 becomes one op."""
     factor, gate = constant_operand(op, "mul"), op.inputs[0]
@@ -72,7 +72,7 @@ def hard_sigmoid(b: Builder, op: Tensor) -> Tensor | None:
     return b.hard_sigmoid(x, slope / high, offset / high)
 
 
-@rule("mul")
+@rule("mul", recognises_only=True)
 def swish(b: Builder, op: Tensor) -> Tensor | None:
     """x * sigmoid(x) becomes one op."""
     if (found := _gated(op, "sigmoid")) is None:
@@ -126,7 +126,7 @@ def inverse_root(b: Builder, op: Tensor) -> Tensor | None:
     return b.mul(x, b.unary("rsqrt", root.inputs[0])) if private(root, "sqrt") else None
 
 
-@rule("mul")
+@rule("mul", recognises_only=True)
 def layer_norm(b: Builder, op: Tensor) -> Tensor | None:
     """(x - mean) / sqrt(variance + epsilon), and its RMS form, become one op."""
     for centred, root in (op.inputs, op.inputs[::-1]):
@@ -146,7 +146,7 @@ def layer_norm(b: Builder, op: Tensor) -> Tensor | None:
     return None
 
 
-@rule("div", "mul", quantized_only=True)
+@rule("div", "mul", quantized_only=True, recognises_only=True)
 def l2_norm(b: Builder, op: Tensor) -> Tensor | None:
     """x over its length, with an epsilon too small for integers, becomes a norm."""
 

@@ -65,13 +65,13 @@ def _recognised(b: Builder, view: Tensor, reverse: bool) -> Tensor | None:
     return b.like(view, x, window=(height, width))
 
 
-@rule("view")
+@rule("view", recognises_only=True)
 def reverse_roll(b: Builder, view: Tensor) -> Tensor | None:
     """Windows that return to their image, and the roll after that, need one 4-D transpose."""
     return _recognised(b, view, reverse=True)
 
 
-@rule("view")
+@rule("view", recognises_only=True)
 def window_partition(b: Builder, view: Tensor) -> Tensor | None:
     """An image that is rolled and cut into windows needs one 4-D transpose."""
     return _recognised(b, view, reverse=False)

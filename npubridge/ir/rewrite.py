@@ -24,6 +24,7 @@ class Rule:
     function: RuleFunction = field(compare=False)
     approximate: bool = False
     quantized_only: bool = False
+    recognises_only: bool = False  # it names a pattern, which is still written as several ops
 
     @property
     def summary(self) -> str:
@@ -31,7 +32,11 @@ class Rule:
 
 
 def rule(
-    *ops: str, name: str | None = None, approximate: bool = False, quantized_only: bool = False
+    *ops: str,
+    name: str | None = None,
+    approximate: bool = False,
+    quantized_only: bool = False,
+    recognises_only: bool = False,
 ) -> Callable[[RuleFunction], Rule]:
     """Make a function a rule for ops of these kinds. Its docstring goes into reports."""
     if unknown := [op for op in ops if op not in SPECS]:
@@ -39,7 +44,7 @@ def rule(
             f"a rule names the unknown ops {unknown}; choose from {sorted(SPECS)}."
         )
     return lambda function: Rule(
-        name or function.__name__, ops, function, approximate, quantized_only
+        name or function.__name__, ops, function, approximate, quantized_only, recognises_only
     )
 
 

@@ -4,6 +4,7 @@ import math
 
 from npubridge.ir.builder import Builder
 from npubridge.ir.ops import SPECS
+from npubridge.ir.ops.elementwise import ERF_RATE, ERF_SERIES
 from npubridge.ir.rewrite import rule
 from npubridge.ir.tensor import Tensor
 
@@ -58,6 +59,22 @@ def decompose_gelu(b: Builder, op: Tensor) -> Tensor | None:
         return None
     x, (linear, cubic) = op.inputs[0], _TANH_GELU
     return b.mul(x, b.unary("sigmoid", b.mul(x, b.add(b.mul(b.mul(x, x), cubic), linear))))
+
+
+@rule("gelu")
+def gelu_as_erf(b: Builder, op: Tensor) -> Tensor | None:
+    """A float GELU becomes a series for erf, for a compiler that is too old for the builtin."""
+    if op.attrs["approximate"]:
+        return None
+    x = op.inputs[0]
+    # Erf is odd, so only its half above zero is needed, and no SIGN, which is too new as well.
+    size = b.unary("abs", x)
+    t = b.div(1.0, b.add(b.mul(size, ERF_RATE * math.sqrt(0.5)), 1.0))
+    series = b.constant(ERF_SERIES[0])
+    for coefficient in ERF_SERIES[1:]:
+        series = b.add(b.mul(t, series), coefficient)
+    tail = b.mul(series, b.unary("exp", b.mul(b.mul(x, x), -0.5)))
+    return b.sub(b.relu(x), b.mul(b.mul(size, tail), 0.5))
 
 
 @rule("tanh")

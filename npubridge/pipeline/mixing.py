@@ -133,9 +133,9 @@ def _ranked(
     noise = sensitivity(program, narrow.recipe(), [each.feed for each in checks])
     if effort != "fast":
         noise.weights |= {op: share * _LEFT_BY_FITTING for op, share in noise.weights.items()}
-    stays = {op for op in program.ops() if not kernels.runs_in(op, wide)}
+    stays = {op for op in program.ops() if op.op == "pin" or not kernels.runs_in(op, wide)}
     # An activation without a wide kernel has a form of several ops that have one.
-    costly = {op for op in stays if SPECS[op.op].layout is Layout.ELEMENTWISE}
+    costly = {op for op in stays if op.op != "pin" and SPECS[op.op].layout is Layout.ELEMENTWISE}
 
     def side_of(op: Tensor) -> Side:
         if op.op in ("input", "output"):

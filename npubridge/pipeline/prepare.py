@@ -65,6 +65,7 @@ def prepare(graph: Graph, options: Options) -> Prepared:
         rules = [for_integer_ops(each, kernels) for each in fusions.in_force(fusions.FOR_INTEGERS)]
         before = fused.counts.total()
         rewrite(program, rules, fused)
+        notes += fused.notes.get(fusions.masks.plain_lookup, [])
         if fused.counts.total() > before:
             rewrite(program, fusions.fusions(), fused)
     program = laid_out(program, fused)

@@ -53,11 +53,7 @@ def _natural(op: Tensor, kernels: Kernels) -> str:
     if op.op != "pin":
         return kernels.compute_type(op)
     given: str = op.attrs["quant"].dtype
-    return (
-        given
-        if "int16" in (given, kernels.precision) or not kernels.quantized
-        else kernels.precision
-    )
+    return kernels.default if given != "int16" and kernels.default in ("int8", "uint8") else given
 
 
 def keeps_source_weights(program: Program, dtype: str) -> list[bool]:

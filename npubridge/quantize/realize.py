@@ -27,6 +27,7 @@ from npubridge.tflite.model import FileModel, file_model
 # Past these multiples of the output's scale, some kernel gives wrong results or does not load.
 _MAX_ADDEND_RATIO = 128.0
 _MAX_MUL_RATIO = 4.0
+_MAX_UINT8_MUL_RATIO = 0.5  # the builtin kernel wraps a result that 16 bits cannot hold
 _MAX_CONV_RATIO = 256.0
 _MIN_ADDEND_RATIO = 2.0**-9
 _MARGIN = 1.01
@@ -216,6 +217,7 @@ class Realized:
             quant = at_least(quant, max(scales) / _MAX_ADDEND_RATIO)
         elif op.op == "mul":
             limit = self.recipe.max_product_ratio or _MAX_MUL_RATIO
+            limit = min(limit, _MAX_UINT8_MUL_RATIO) if dtype == "uint8" else limit
             quant = at_least(quant, _MARGIN * math.prod(scales) / limit)
         elif op.op == "matmul":
             quant = at_least(quant, _MARGIN * math.prod(scales) / _MAX_CONV_RATIO)

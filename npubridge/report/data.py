@@ -60,6 +60,7 @@ class RuleEntry:
     approximate: bool = False
     notes: tuple[str, ...] = ()
     snr_db: float | None = None  # of an approximation: what it alone leaves, in float
+    recognised_only: bool = False  # the pattern is still written as several ops
 
 
 @dataclass(frozen=True)

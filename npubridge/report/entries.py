@@ -68,7 +68,14 @@ def port_entry(port: Port, tensor: Tensor) -> PortEntry:
 
 def rule_entries(journal: Journal) -> tuple[RuleEntry, ...]:
     return tuple(
-        RuleEntry(rule.name, count, rule.summary, rule.approximate, tuple(journal.notes[rule]))
+        RuleEntry(
+            rule.name,
+            count,
+            rule.summary,
+            rule.approximate,
+            tuple(journal.notes[rule]),
+            recognised_only=rule.recognises_only,
+        )
         for rule, count in journal.counts.items()
         if count
     )

@@ -186,7 +186,8 @@ def _port(side: str, port: PortEntry) -> list[Content]:
 
 
 def _changes(report: Findings) -> Iterator[Content]:
-    for title, rules in (("Fusion", report.fusions), ("Rewrite for the target", report.rewrites)):
+    titles = ("Fusion", "Recognised pattern", "Rewrite for the target")
+    for title, rules in zip(titles, text.rules_by_kind(report), strict=True):
         if rules:
             yield table([title, "Times", "What it does"], map(_rule, rules))
     if report.steps:

@@ -143,7 +143,8 @@ def _lines(report: Findings) -> Iterator[str]:
     if report.uncertain_ops:
         yield f"Uncertain. {UNCERTAIN}"
         yield from fallbacks(report.ops, uncertain=True)
-    for title, rules in (("Fusions", report.fusions), ("Rewrites", report.rewrites)):
+    titles = ("Fusions", "Recognised patterns", "Rewrites")
+    for title, rules in zip(titles, rules_by_kind(report), strict=True):
         if rules:
             yield f"{title}: {', '.join(map(_rule, rules))}."
     if kept := [f"{step.name} ({step.gain_db:+.1f} dB)" for step in report.steps if step.kept]:
@@ -153,6 +154,12 @@ def _lines(report: Findings) -> Iterator[str]:
         yield from (f"  {refusal}" for refusal in found.refusals)
     yield from (f"Note: {note}" for note in report.notes)
     yield from (f"Warning: {warning}" for warning in report.warnings)
+
+
+def rules_by_kind(report: Findings) -> list[Sequence[RuleEntry]]:
+    """The fusions, the patterns that were only recognised, and the rewrites."""
+    fused = [rule for rule in report.fusions if not rule.recognised_only]
+    return [fused, [rule for rule in report.fusions if rule.recognised_only], report.rewrites]
 
 
 def _rule(rule: RuleEntry) -> str:

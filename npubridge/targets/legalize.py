@@ -28,6 +28,7 @@ def legalize(program: Program, kernels: Kernels, fusions: Journal, rewrites: Jou
     pool = judge.where_accepted(tunings.large_average_as_means, 1)
     dense = _only_for(tunings.wide_dense_as_conv, lambda op: kernels.precision_of(op) == "int16")
     lowering = [*judge.usable((*wholes, pool, dense, *basics.RULES)), lower_rank, *alternatives]
+    lowering.append(_only_for(activations.gelu_as_erf, judge.is_unusable_in_float))
     journal = Journal()
     faster = judge.usable(kernels.target._tunings)
     rewrite(program, [*folds, *map(judge.where_accepted, faster), *lowering], journal)
@@ -70,6 +71,9 @@ class _Judge:
 
     def usable(self, rules: tuple[Rule, ...]) -> list[Rule]:
         return [for_integer_ops(each, self.kernels) for each in rules]
+
+    def is_unusable_in_float(self, op: Tensor) -> bool:
+        return not self.kernels.is_integer(op) and self.kernels.spoils_file(op)
 
     def where_refused(self, rule: Rule, late: bool = False) -> Rule:
         """The rule, for ops that the target refuses, and only if the target accepts the result."""

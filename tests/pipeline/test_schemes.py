@@ -106,6 +106,21 @@ def erf_gelu(net, x):
     return net.Mul(net.Mul(x, gate), 0.5)
 
 
+@pytest.mark.parametrize("target", ["apu", "edgetpu", "ethos-u"])
+@pytest.mark.parametrize("pattern", ["Gelu", "GELU", "Erf"])
+def test_a_gelu_in_float_is_exact_and_leaves_its_neighbours_on_the_npu(pattern, target):
+    net = Net(20)
+    x = net.MatMul(net.input(1, 6, 8), net.normal(8, 16, scale=0.4))
+    x = erf_gelu(net, x) if pattern == "Erf" else net.Gelu(x)
+    model = net.model(net.MatMul(x, net.normal(16, 8)))
+    result = convert(model, target, 28, keep_float=[pattern])
+    assert not any(rule.approximate for rule in result.report.rewrites)
+    products = [op for op in result.report.ops if op.op in ("CONV_2D", "FULLY_CONNECTED")]
+    # The Edge TPU's compiler maps nothing behind an op that is on the CPU.
+    devices = ["npu", "cpu" if target == "edgetpu" else "npu"]
+    assert [(op.device, op.dtype) for op in products] == [(each, "int8") for each in devices]
+
+
 def test_mixed_precision_keeps_the_fitted_weights():
     _, result = unseen_snr(long_model(), "ethos-u", mixed_precision_db=45)
     assert kept(result) >= {"mixed precision"}
@@ -145,6 +160,13 @@ def test_mixed_precision_on_the_edge_tpu_is_int8_where_all_is_mapped():
     assert op_counts(mixed) == op_counts(plain)
     assert mixed.report.outputs == plain.report.outputs
     assert any("nothing wider" in note for note in mixed.report.notes)
+
+
+def test_mixed_precision_keeps_the_scales_of_the_source():
+    net = Net()
+    x = net.conv(net.input(1, 4, 6, 6), 4, 4)
+    x = net.DequantizeLinear(net.QuantizeLinear(x, 0.04, np.int8(0)), 0.04, np.int8(0))
+    convert(net.model(net.conv(x, 4, 4)), "ethos-u", precision="mixed")
 
 
 def test_an_int16_dense_layer_is_right_on_an_old_runtime(tmp_path):

@@ -37,6 +37,17 @@ def test_an_approximate_rewrite_is_measured():
     assert not result.report.warnings
 
 
+def test_a_norm_that_was_only_recognised_is_no_fusion():
+    net = Net(20)
+    x = net.input(1, 4, 16)
+    centred = net.Sub(x, net.ReduceMean(x, [-1]))
+    variance = net.ReduceMean(net.Mul(centred, centred), [-1])
+    model = net.model(net.Div(centred, net.Sqrt(net.Add(variance, 1e-5))))
+    _, result = unseen_snr(model, "apu", effort="fast")
+    assert "Recognised patterns: layer_norm x1." in str(result.report)
+    assert str(result.report).count("layer_norm") == 1
+
+
 @pytest.mark.parametrize("finish", [lambda n, y: y, lambda n, y: n.Transpose(y, perm=[0, 2, 1])])
 def test_the_parts_of_a_joined_output_are_judged_separately(finish):
     net = Net()

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from npubridge import ConversionError, convert_subgraph
-from tests.special_values import LOWEST, TypedNet, assert_stays_finite
+from tests.special_values import LOWEST, TypedNet, assert_stays_finite, runner
 from tests.support import fired, op_counts, oracle, quantized, snr, worst_snr
 
 TOKENS, HEADS, DEPTH = 10, 2, 6
@@ -106,6 +106,16 @@ def test_a_mask_hides_what_it_should(form, target, precision):
     net, model = attention(FORMS[form])
     result = converted(net, model, target, precision=precision)
     assert_stays_finite(result, model, net.feeds(1)[0])
+
+
+def test_a_mask_hides_in_uint8_on_the_builtin_kernels():
+    """Their MUL wraps around where XNNPACK's saturates. It shows from 16 elements on."""
+    net = TypedNet()
+    mask = inverted(net, net.padding(1, 32, values=(0, 1)), -1e4)
+    model = net.model(net.Softmax(net.Add(net.Mul(net.input(4, 32), 2), mask)))
+    run, feeds = runner(converted(net, model, precision="uint8"), "builtin"), net.feeds(4, 2)
+    for feed, wanted in zip(feeds, oracle(model, feeds), strict=True):
+        assert snr(*wanted.values(), *run(feed).values()) > 20
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -217,6 +227,7 @@ def test_the_report_says_that_token_ids_must_not_be_negative():
     assert not op_counts(result)["FLOOR_MOD"]
     (rule,) = [each for each in result.report.fusions if each.name == "plain_lookup"]
     assert rule.notes == ("The indices of node 'table' must not be negative.",)
+    assert rule.notes[0] in str(result.report)
     with pytest.raises(ConversionError, match="negative or too large"):
         result.run({"ids": np.full((1, 9), -1, np.int32)})
 
