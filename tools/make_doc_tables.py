@@ -19,7 +19,7 @@ from npubridge.ir.ops import SPECS
 from npubridge.ir.rewrite import Rule, common_subexpression
 from npubridge.layout.ranks import lower_rank
 from npubridge.layout.views import depth_to_space
-from npubridge.lowering import basics, clamps
+from npubridge.lowering import activations, attention, basics, clamps, norms, tunings
 from npubridge.targets import BUILT_IN, Target
 from npubridge.targets.target import ANY_VERSION
 from npubridge.tflite.versions import needed_runtime
@@ -101,13 +101,23 @@ def rewrites() -> str:
 
 
 def lowerings() -> str:
-    rules = (*basics.RULES, clamps.clip_as_add, clamps.clip_as_extremes, lower_rank, depth_to_space)
+    wholes = (norms.decompose_normalize, norms.two_pass_norm, attention.late_division)
+    others = (attention.two_level_softmax, attention.matmul_as_products, activations.gelu_as_cubic)
+    exact = (activations.gelu_as_erf, tunings.large_average_as_means, tunings.wide_dense_as_conv)
+    last = (clamps.clip_as_add, clamps.clip_as_extremes, lower_rank, depth_to_space)
+    rules = (*wholes, *others, *exact, *basics.RULES, *last)
     return table(("Rewrite", "What it does"), map(described, rules))
 
 
 def fusion_rules() -> str:
     late = (clamps.fuse_activation, clamps.clip_into_range, clamps.affine_as_depthwise)
-    rules = (*fusions.fusions(), *fusions.WINDOWS, *late, common_subexpression)
+    rules = (
+        *fusions.fusions(),
+        *fusions.WINDOWS,
+        *fusions.FOR_INTEGERS,
+        *late,
+        common_subexpression,
+    )
     return table(("Fusion", "What it does"), map(described, rules))
 
 

@@ -103,6 +103,10 @@ def lowered(model: Prepared, whole: Program, options: Options) -> Prepared:
 
 
 def _precision(program: Program, options: Options, notes: list[str]) -> str:
+    given = {op.attrs["quant"].dtype for op in program.ops() if op.op == "pin"}
+    if options.precision == "int8" and given == {"int16"} and "int16" in options.target.precisions:
+        notes.append("The file is int16, since the source's activations are.")
+        return "int16"
     if options.precision == "int8" and "uint8" in options.target.precisions:
         is_lost = not all(keeps_source_weights(program, "int8"))
         if is_lost and all(keeps_source_weights(program, "uint8")):
