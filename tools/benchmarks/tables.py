@@ -95,7 +95,8 @@ def summary(comparisons: Sequence[Comparison]) -> str:
     lines = []
     if gains:
         mean, median = statistics.mean(gains), statistics.median(gains)
-        lines.append((f"dB above the best peer: mean {mean:.1f}, median {median:.1f}", len(gains)))
+        text = f"dB above the best peer: mean {mean:z.1f}, median {median:z.1f}"
+        lines.append((text, len(gains)))
     for cost, label in (("ms", "Time"), ("cycles", "Cycle"), ("megabytes", "Size")):
         if ratios := [found[0] for each in comparisons if (found := each.ratio(cost))]:
             mean, median = statistics.geometric_mean(ratios), statistics.median(ratios)
