@@ -111,11 +111,9 @@ def nan_guard_as_product(b: Builder, op: Tensor) -> Tensor | None:
         return None
     if not (terms := [term for term in mask_terms(softmax) if _lowest(term).min() < MASKING]):
         return None
-    if len(terms) > 1:  # Unclipped, this sum would need each mask's whole range.
-        terms = [b.clip(term, -8.0, 0.0) for term in terms]
-    peak = b.reduce("max", reduce(b.add, terms), [-1])
-    # The factor is 1 down to a peak of -6, and 0 from -7, which a mask's range always reaches.
-    return b.mul(softmax, b.clip(b.add(peak, 7.0), 0.0, 1.0))
+    # Each is 1 down to -6, and 0 from -7, which a mask's range always reaches.
+    shown = [b.clip(b.add(term, 7.0), 0.0, 1.0) for term in terms]
+    return b.mul(softmax, b.reduce("max", reduce(b.mul, shown), [-1]))
 
 
 def _reaches_softmax(x: Tensor, depth: int = _LOOK) -> bool:
