@@ -17,6 +17,7 @@ from npubridge.ir.tensor import Array, Tensor
 _KNEES = (1 / 8, 1 / 24, 1 / 72)
 _MIN_KEYS = 32
 _MIN_GAIN = 1.5  # by which two levels must divide a head's noise
+_LONG_ROW = 1024  # keys, from which Vela's SOFTMAX is slower than two levels
 _MAX_HEADS = 512  # in all
 
 
@@ -30,16 +31,17 @@ def mark_knees(program: Program, seen: Observations) -> bool:
         if scores.shape[-1] < _MIN_KEYS or scores.max(axis=-1).min() < MASKING:
             continue
         noises = np.array([_noises(*pair) for pair in zip(scores, values, strict=True)])
-        if (knee := _best_knee(noises.sum(axis=0))) is not None:
+        gain = _MIN_GAIN if scores.shape[-1] < _LONG_ROW else 0.0
+        if (knee := _best_knee(noises.sum(axis=0), gain)) is not None:
             op.attrs = {**op.attrs, "knee": knee}
-        op.attrs = {**op.attrs, "knees": tuple(map(_best_knee, noises))}
+        op.attrs = {**op.attrs, "knees": tuple(_best_knee(each, gain) for each in noises)}
         marked |= any(op.attrs["knees"])
     return marked
 
 
-def _best_knee(noises: Array) -> float | None:
+def _best_knee(noises: Array, gain: float) -> float | None:
     best = int(np.argmin(noises[1:]))
-    return _KNEES[best] if noises[1 + best] * _MIN_GAIN < noises[0] else None
+    return _KNEES[best] if noises[1 + best] * gain < noises[0] else None
 
 
 def _noises(scores: Array, values: Array) -> list[float]:

@@ -56,9 +56,10 @@ def rebalanced(
         return replace(rewritten, is_rebalanced=True), done
 
     def score(trial: Prepared) -> float:
-        candidate = Candidate.of(trial, options, store.some(few), per_channel)
-        candidate.settings = plain.settings
-        return candidate.snr_db(checks[:few])
+        # Ranges from a few other samples would clip, and hide what the rewrites change.
+        candidate = Candidate.of(trial, options, store.some(0, few), per_channel)
+        candidate.settings = replace(plain.settings, caution=None)
+        return candidate.snr_db(candidate.calibration.checks, candidate.recipe())
 
     best, names = made(STEPS)
     if not names:

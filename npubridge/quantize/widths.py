@@ -26,6 +26,8 @@ _CASTS_A_CYCLE = 4
 _LANES = 32  # a filter on fewer channels is no faster
 _DEPTHWISE_SLOWDOWN = 10
 _SOFTMAX_PASSES = 10
+# A deep input that SRAM cannot hold is read again for each block of filters.
+_CACHED_ELEMENTS, _DEEP, _UNCACHED_SLOWDOWN = 2**19, 256, 5
 _STEPS_BETWEEN = 16
 _MIN_GAIN_DB = 0.1
 _FIXED = 256  # of any op
@@ -56,6 +58,8 @@ def time_of(op: Tensor) -> float:
     macs = float(SPECS[op.op].macs(op))
     if is_weighted(op):
         macs *= _DEPTHWISE_SLOWDOWN if is_depthwise(op) else max(1, _LANES / op.inputs[1].shape[-1])
+        if op.inputs[0].size > _CACHED_ELEMENTS and op.inputs[1].shape[-1] >= _DEEP:
+            macs *= _UNCACHED_SLOWDOWN
     passes = _SOFTMAX_PASSES if op.op == "softmax" else 1
     elements = passes * (op.size + sum(x.size for x in op.operands))
     return _FIXED + max(macs / _MACS_A_CYCLE, elements / _ELEMENTS_A_CYCLE)
