@@ -13,6 +13,7 @@ _ROUGH_SPAN = 40.0
 # Below this ratio, the product of both passes' factors is fine enough to scale x in one step.
 _JOINT_SPAN = 8.0
 _PROJECTIONS = 32
+_TINY = 1e-12  # keeps a blank row finite in float; integer ops drop it
 
 
 @rule("normalize")
@@ -41,8 +42,7 @@ def two_pass_norm(b: Builder, op: Tensor) -> Tensor | None:
             break
         low, high = low / floor, 1.0
     variance = _variance(b, op, even)
-    if counts:
-        variance = b.add(variance, b.mul(rest, rest))
+    variance = b.add(variance, b.mul(rest, rest) if counts else _TINY)
     # Rounding the rough factor leaves rows a little larger or smaller than they are in float.
     slack = 1 + min(span, _ROUGH_SPAN) / 200
     even.headroom, variance.headroom = slack, slack**2 * 1.2
@@ -85,7 +85,7 @@ def _inverse_size(
         size = b.reduce("mean", b.relu(b.matmul(x, pairs)), axes)
     else:
         size = b.reduce("mean", b.unary("abs", x), axes)
-    size = size if offset is None else b.add(size, offset)
+    size = b.add(size, _TINY * spread[0] if offset is None else offset)
     root = b.op("rsqrt", size, clamp=(-math.inf, (spread[0] / 2) ** -0.5))
     root.headroom = 1.1
     inverse = b.mul(root, root)

@@ -53,7 +53,7 @@ def prepare(graph: Graph, options: Options) -> Prepared:
 
     options.progress("Fusing ops and assigning layouts")
     fused = Journal()
-    if Kernels(options.target, options.precision).quantized:
+    if Kernels(options.target, options.precision, options.op_precision.values()).quantized:
         keep_coordinates_exact(program)
     for rules in (fusions.patterns(), fusions.fusions(), fusions.in_force(fusions.WINDOWS)):
         rewrite(program, rules, fused)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from npubridge.fusions.masks import HIDDEN
 from npubridge.ir.gradients import backward, through_clamp
 from npubridge.ir.ops import SPECS, evaluate, is_weighted
 from npubridge.ir.program import Program
@@ -108,6 +109,7 @@ def _rounding_error(tensor: Tensor, value: Array, recipe: Recipe) -> Array:
     quant = recipe.quants[tensor]
     step = np.float32(quant.scale) / recipe.factors.get(tensor, np.float32(1))
     low, high = (end - quant.zero for end in QUANTIZED[quant.dtype])
+    value = np.maximum(value, HIDDEN)  # A mask may hold minus infinity.
     return np.asarray(np.clip(np.rint(value / step), low, high) * step - value)
 
 

@@ -86,7 +86,7 @@ def plans(
         is_inner = reader.op != "output" and _origin(tensor).op != "input"
         cast = _FIXED + tensor.size / _CASTS_A_CYCLE
         edges.append(_Edge(ends, share, is_inner * cast / max(1, len(tensor.readers))))
-    floor, base = sum(noise.weights.values()), sum(map(time_of, ops))
+    floor, base = sum(noise.weights.values()), sum(map(time_of, ops)) or 1.0
 
     def priced(raised: frozenset[Scheme]) -> Plan:
         left, time = (

@@ -5,7 +5,7 @@ import pytest
 
 from npubridge import convert_subgraph
 from tests.special_values import assert_stays_finite
-from tests.support import Net, on_npu, oracle, quantized, random_feeds, worst_snr
+from tests.support import Net, fired, on_npu, oracle, quantized, random_feeds, worst_snr
 
 SETTINGS = [("xnnpack", "int8"), ("apu", "uint8"), ("edgetpu", "int8"), ("ethos-u", "int16")]
 # Each gets r = relu(x), half of which is exactly zero.
@@ -100,6 +100,16 @@ def test_one_blank_sample_does_not_spoil_a_norm(name, precision):
         np.testing.assert_allclose(got, wanted, atol=0.1)
 
 
+def test_a_blank_row_does_not_stop_a_norm_in_two_passes():
+    net = Net()
+    x = net.LayerNormalization(net.input(1, 8, 16), gain(net, 16), epsilon=1e-12)
+    model = net.model(x)
+    sizes = np.float32([0, *np.geomspace(1, 8, 7)])[:, None]
+    feeds = [{"x": feed["x"] * sizes} for feed in random_feeds(model, 40)]
+    result = quantized(model, "apu", 20, feeds, io_dtype="float32")
+    assert fired(result)["two_pass_norm"]
+
+
 def warped(padding):
     """The flow is under a pixel, which eight bits across the whole image could not hold."""
     net = Net(20)
@@ -109,11 +119,12 @@ def warped(padding):
     return net.model(net.GridSample(image, grid, padding_mode=padding, align_corners=1))
 
 
+@pytest.mark.parametrize("precision", ["int8", "float32"])
 @pytest.mark.parametrize("pattern", ["*", "MUL"])
-def test_a_broad_pattern_does_not_round_coordinates(pattern):
+def test_a_broad_pattern_does_not_round_coordinates(pattern, precision):
     model = warped("zeros")
     options = {"io_dtype": "float32", "io_layout": "source", "op_precision": {pattern: "int8"}}
-    quantized(model, feeds=random_feeds(model, 12), **options)
+    quantized(model, feeds=random_feeds(model, 12), precision=precision, **options)
 
 
 @pytest.mark.parametrize(("target", "precision"), SETTINGS)
