@@ -34,6 +34,10 @@ def _origins(x: Tensor) -> list[Tensor]:
     return [t for t in ends if t not in steps and not t.is_constant]
 
 
+def _is_computed(x: Tensor) -> bool:
+    return any(origin.op != "input" for origin in _origins(x))
+
+
 def mask_terms(softmax: Tensor) -> list[Tensor]:
     """All that is added to the scores before a softmax."""
     return _summands(softmax)[1:]
@@ -49,8 +53,7 @@ def _summands(softmax: Tensor) -> list[Tensor]:
             terms.append(x)
 
     def rank(term: Tensor) -> tuple[bool, bool, int]:
-        is_computed = any(origin.op != "input" for origin in _origins(term))
-        return not term.is_constant, is_computed, term.size
+        return not term.is_constant, _is_computed(term), term.size
 
     return sorted(terms, key=rank, reverse=True)
 
@@ -81,6 +84,10 @@ def _lowest(x: Tensor, depth: int = _LOOK) -> Array:
     if x.op == "add":
         return np.asarray(sum(_lowest(side, depth - 1) for side in x.inputs))
     if x.op == "mul" and x.inputs[1].is_constant:
+        # A product of inputs alone makes a mask of zeros and ones. Any other scales what it reads.
+        only_scales = _is_computed(x) or not _is_finite(x)
+        if only_scales and _lowest(x.inputs[0], depth - 1).min() == -np.inf:
+            return np.array(-np.inf, np.float32)
         return np.asarray(-np.abs(x.inputs[1].value).max())
     if SPECS[x.op].moves_only or x.op == "gather":
         return np.asarray(min(_lowest(part, depth - 1).min() for part in x.inputs))
@@ -153,7 +160,8 @@ def _looked_up(b: Builder, condition: Tensor, if_true: float, if_false: float) -
     if condition.op == "logical_and" and (if_true, if_false) == (0.0, HIDDEN):
         return b.add(*(_looked_up(b, part, if_true, if_false) for part in condition.inputs))
     if condition.op == "view":
-        return b.like(condition, _looked_up(b, condition.inputs[0], if_true, if_false))
+        (inner,) = condition.inputs
+        return b.like(condition, b.expand(_looked_up(b, inner, if_true, if_false), inner.shape))
     return b.take(b.constant([if_false, if_true], "float32"), b.cast(condition, "int32"), 0)
 
 

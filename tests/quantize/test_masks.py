@@ -41,6 +41,12 @@ def filled(net, scores):
     return net.Add(scores, net.Where(net.Cast(hidden, to=9), LOWEST, hidden))
 
 
+def for_each_head(net, scores):
+    """As torch.nn.MultiheadAttention repeats a mask and reshapes it."""
+    repeated = net.Expand(truth(net), [HEADS, 1, 1, TOKENS])
+    return net.Where(net.Reshape(repeated, [1, HEADS, 1, TOKENS]), scores, NEVER)
+
+
 def from_ids(net, scores):
     ids = net.drawn(
         lambda r: r.integers(1, 50, KEYS) * (np.arange(TOKENS) <= r.integers(TOKENS)), "mask"
@@ -74,6 +80,7 @@ FORMS = {
     "two masks": lambda n, s: n.Add(
         n.Where(truth(n), s, NEVER), n.Where(n.padding(*KEYS), 0, NEVER)
     ),
+    "a mask for each head": for_each_head,
     "token ids": from_ids,
     "lengths": from_lengths,
 }
@@ -186,13 +193,15 @@ def test_a_test_for_nan_still_clears_the_rows_that_are_wholly_masked(form, preci
     [
         lambda n, s: n.Add(s, n.Log(n.Cast(truth(n), to=1))),
         lambda n, s: n.Sub(s, n.Where(truth(n), 0, math.inf)),
+        lambda n, s: n.Mul(n.Where(truth(n), s, NEVER), 0.5),
+        lambda n, s: n.Mul(n.Add(s, addend(n, NEVER)), 0.5),
         lambda n, s: n.Transpose(n.Where(truth(n), s, NEVER), perm=[0, 1, 3, 2]),
     ],
 )
 def test_a_test_for_nan_stays_where_a_mask_is_not_understood(masking):
     net, model = attention(masking, guarded=True)
     (feed,) = net.feeds(1)
-    feed["mask"][:] = False
+    feed["mask"][:] = False if feed["mask"].dtype == bool else NEVER
     (y,) = convert_subgraph(model, "xnnpack", precision="float32").run(feed).values()
     assert not y.any()
 
@@ -205,6 +214,12 @@ def test_a_row_that_the_lowest_float_hides_is_not_cleared():
     feed["mask"][:] = 0
     (y,) = result.run(feed).values()
     assert np.abs(y).max() > 0.2
+
+
+def test_a_masked_maximum_ignores_the_padding():
+    net = TypedNet()
+    hidden = net.Where(net.padding(4, 8), net.Tanh(net.input(4, 8)), -1e9)
+    converted(net, net.model(net.ReduceMax(hidden, [1])))
 
 
 def test_a_selection_by_computed_values_is_no_mask():
