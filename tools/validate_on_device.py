@@ -538,8 +538,8 @@ def to_steps(port: Port, real: np.ndarray) -> np.ndarray:
     """The values to store in a quantized tensor, before rounding and clipping."""
     tensor = port.tensor
     if port.mean and port.std:  # The model takes raw pixels.
-        channels_second = not port.transposed and tensor.shape[1:2] == (len(port.mean),)
-        along = (-1,) + (1,) * (len(tensor.shape) - 2 if channels_second else 0)
+        channels_first = not port.transposed and tensor.shape[-3:-2] == (len(port.mean),)
+        along = (-1, 1, 1) if channels_first else (-1,)
         return np.asarray(real * np.reshape(port.std, along) + np.reshape(port.mean, along))
     return real.astype(np.float64) / tensor.scale + tensor.zero_point
 

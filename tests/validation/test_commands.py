@@ -15,8 +15,10 @@ import pytest
 from onnx import helper
 from PIL import Image
 
+from npubridge import convert_subgraph
 from npubridge.validation.runner.model import read_model
 from npubridge.validation.script import standalone_script
+from tests.support import Net
 
 PASSED, SETUP_FAILED = 0, 2
 SCRIPT = Path(__file__).parents[2] / "tools" / "validate_on_device.py"
@@ -114,6 +116,20 @@ def test_images_reach_a_pixel_input_unchanged(make_case, cli, tmp_path, layout):
         assert cli("bundle", model, "--samples", tmp_path, "-o", bundle, *flags).status == 0
         wanted = wanted if layout == "nhwc" else wanted.transpose(2, 0, 1)
         np.testing.assert_array_equal(bundled_inputs(bundle)[0, 0], wanted)
+
+
+@pytest.mark.parametrize("shape", [(3, 8, 10), (3, 3, 3), (8, 3, 3)])
+def test_a_pixel_input_needs_no_batch_axis(cli, tmp_path, shape):
+    net = Net()
+    model = net.model(net.Tanh(net.input(*shape)))
+    pixels = np.random.default_rng(0).integers(0, 256, (2, *shape))
+    along = (3, 1, 1) if shape[0] == 3 else (3,)
+    mean, std = (np.reshape(NORMALISATION[key], along) for key in ("mean", "std"))
+    samples, file, bundle = (tmp_path / name for name in ("x.npy", "m.tflite", "check.pyz"))
+    np.save(samples, (pixels - mean) / std)
+    convert_subgraph(model, calibration=samples, io_dtype="uint8", **NORMALISATION).save(file)
+    assert cli("bundle", file, "--samples", samples, "-o", bundle).status == 0
+    np.testing.assert_array_equal(bundled_inputs(bundle), pixels)
 
 
 def test_images_are_normalised_as_asked(case, cli, tmp_path):
