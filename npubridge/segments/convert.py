@@ -142,6 +142,9 @@ def _options_for(part: Graph, sweep: Sweep, options: Options) -> Options:
             return dict.fromkeys(candidates, given)
         return {name: given[name] for name in ends if name in given}
 
+    # int32 for all means those that are int64, while by name it must suit each.
+    typed = [n for n in ends if options.io_dtype != "int32" or sweep.values[n].dtype == "int64"]
+
     def applies(pattern: str) -> bool:
         # What matches no node at all names a TFLite op, or is a mistake that the part reports.
         return _matches(pattern, part) or not _matches(pattern, sweep.graph)
@@ -153,7 +156,7 @@ def _options_for(part: Graph, sweep: Sweep, options: Options) -> Options:
         # Where two segments hold the ends of a state, it passes between them as real values.
         state={name: out for name, out in options.state.items() if {name, out} <= set(ends)},
         io_layout=by_name(options.io_layout, (n for n in ends if sweep.values[n].rank == 4)),
-        io_dtype=by_name(options.io_dtype, ends),
+        io_dtype=by_name(options.io_dtype, typed),
         cpu=tuple(filter(applies, options.cpu)),
         keep_float=tuple(filter(applies, options.keep_float)),
         op_precision={key: value for key, value in options.op_precision.items() if applies(key)},

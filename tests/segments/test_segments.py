@@ -174,6 +174,15 @@ def test_a_quantized_model_needs_no_samples():
     assert worst_snr(segments, model, random_feeds(model, 4)) > 30
 
 
+def test_int32_for_all_ports_leaves_the_real_ones_alone():
+    net = Net()
+    scores = net.conv(net.Atan(net.conv(net.input(1, 3, 4, 6), 3, 5)), 5, 4)
+    model = net.model(scores, net.ArgMax(scores, axis=1))
+    segments = in_float(model, io_dtype="int32")
+    assert [port.dtype for port in segments[-1].result.report.outputs] == ["float32", "int32"]
+    assert worst_snr(segments, model, random_feeds(model, 2)) > 90
+
+
 def test_options_reach_the_segments_that_they_concern():
     model = interrupted()
     feeds = random_feeds(model, 16)
