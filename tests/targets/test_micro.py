@@ -126,6 +126,15 @@ def test_float_ops_that_the_device_lacks_are_decomposed_exactly(name):
     assert_runs_on_the_device(result, inputs, 1e-6)
 
 
+def test_a_power_of_one_for_each_channel_is_the_value_itself():
+    def build(n, x):
+        return n.Pow(x, np.ones(7, np.float32))
+
+    result, inputs, wanted, got = converted(build, "ethos-u", x=normal(2, 7))
+    assert snr(wanted, got) > 30
+    assert_runs_on_the_device(result, inputs, 1e-6)
+
+
 @pytest.mark.parametrize("target", GENERATIONS)
 def test_integer_ops_that_the_device_lacks_are_decomposed_exactly(target):
     def build(n, a, b):

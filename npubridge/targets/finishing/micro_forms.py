@@ -128,6 +128,8 @@ def _pow(b: Builder, op: Operator) -> Tensor | None:
         return b.unary("exp", b.mul(b.unary("log", base), exponent))
     if len(powers) > 1 or not 1 <= abs(powers[0]) <= _MAX_FACTORS or base.shape != op.output.shape:
         return None
+    if powers[0] == 1:
+        return b.op("reshape", base, shape=base.shape)
     product = reduce(b.mul, [base] * int(abs(powers[0])))
     return b.op("div", b.constant(np.ones((1,) * base.rank)), product) if powers[0] < 0 else product
 
