@@ -19,11 +19,9 @@ from npubridge.ir.tensor import Array, Tensor
 from npubridge.layout.boundary import Port, channel_axis
 from npubridge.samples.batches import detached
 from npubridge.samples.feeds import Samples
-from npubridge.targets.target import PRECISIONS, Target
+from npubridge.targets.target import PRECISIONS, PRESETS, Target
 
 EFFORTS = ("fast", "balanced", "best")
-# Presets choose a type for each op, so no target lists them among its precisions.
-_PRESETS = ("mixed", "dynamic")
 _LAYOUTS = ("source", "nhwc")
 _DTYPES = ("float32", "float16", "int8", "uint8", "int16", "int32")
 
@@ -56,7 +54,7 @@ class Options:
     first_samples: Samples | None = None
 
     def __post_init__(self) -> None:
-        _require_among("precision", self.precision, (*PRECISIONS, *_PRESETS))
+        _require_among("precision", self.precision, (*PRECISIONS, *PRESETS))
         _require_among("effort", self.effort, EFFORTS)
         for argument, choices in (("io_layout", _LAYOUTS), ("io_dtype", _DTYPES)):
             given = getattr(self, argument)
@@ -71,7 +69,7 @@ class Options:
                 f"{self.target.name} needs every scale in advance, so it does not run dynamic "
                 'quantization. Use precision="mixed", or target="xnnpack" for the CPU.'
             )
-        if self.precision not in (*self.target.precisions, *_PRESETS):
+        if self.precision not in (*self.target.precisions, *PRESETS):
             raise ConversionError(
                 f"{self.target.name} does not run {self.precision}. "
                 f"Choose a precision from {[*self.target.precisions, 'mixed']}."

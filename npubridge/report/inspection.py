@@ -15,7 +15,7 @@ from npubridge.report.entries import op_entries, port_entry
 from npubridge.report.report import Report
 from npubridge.targets import Target
 from npubridge.targets.partition import partition
-from npubridge.targets.target import PRECISIONS
+from npubridge.targets.target import PRECISIONS, PRESETS
 from npubridge.tflite.model import FileModel
 from npubridge.tflite.reader import ReadFile, damaged, read
 
@@ -50,7 +50,7 @@ def inspect(content: bytes, label: str, target: Target) -> Report:
     ops = op_entries(model, partition(model, target))
     return Report(
         target.name,
-        precision if precision in PRECISIONS else _precision(model),
+        precision if precision in (*PRECISIONS, *PRESETS) else _precision(model),
         len(content),
         inputs,
         outputs,
@@ -86,9 +86,9 @@ def _ports(tensors: Mapping[str, Tensor], described: Any) -> tuple[PortEntry, ..
         mean, std = (tuple(map(float, facts.get(key) or ())) or None for key in ("mean", "std"))
         if not all(map(math.isfinite, (*(mean or ()), *(std or ())))):
             raise ValueError("mean and std must be finite")
-        port = Port(
-            name, shape, "float32" if tensor.quant else tensor.dtype, tensor.dtype, nhwc, mean, std
-        )
+        source_dtype = "float32" if tensor.quant else tensor.dtype
+        state = str(facts["state"]) if facts.get("state") else None
+        port = Port(name, shape, source_dtype, tensor.dtype, nhwc, mean, std, state)
         entries.append(port_entry(port, tensor))
     return tuple(entries)
 

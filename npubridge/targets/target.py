@@ -10,6 +10,8 @@ from npubridge.tflite.model import Operator
 from npubridge.tflite.versions import Runtime, needed_runtime
 
 PRECISIONS = ("int8", "uint8", "int16", "float16", "float32")
+# Presets choose a type for each op, so no target lists them among its precisions.
+PRESETS = ("mixed", "dynamic")
 ANY_VERSION = 1000
 # The report replaces these two where they would not help at an op's place in the graph.
 DEFAULT_ADVICE = "Cut the graph before it with `outputs`, or accept that it runs on the CPU."

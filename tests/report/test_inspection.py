@@ -12,7 +12,7 @@ from npubridge.report.inspection import inspect
 from npubridge.targets import BUILT_IN
 from npubridge.tflite.reader import read
 from npubridge.tflite.writer import write
-from tests.support import random_feeds
+from tests.support import Net, random_feeds
 
 OPS = schema.BuiltinOperator
 
@@ -59,6 +59,8 @@ def set_metadata(root, text):
         ("edgetpu", {}),
         ("ethos-u", {"precision": "int16"}),
         ("xnnpack", {"precision": "float32"}),
+        ("xnnpack", {"precision": "dynamic"}),
+        ("apu", {"precision": "mixed"}),
     ],
 )
 def test_an_own_file_gives_the_report_of_its_conversion(mixed_model, target, options):
@@ -69,6 +71,13 @@ def test_an_own_file_gives_the_report_of_its_conversion(mixed_model, target, opt
     assert found.inputs == made.inputs
     assert found.outputs == tuple(replace(p, snr_db=None, max_error=None) for p in made.outputs)
     assert (found.precision, found.file_bytes) == (made.precision, made.file_bytes)
+
+
+def test_an_own_file_names_the_output_that_feeds_a_state():
+    net = Net()
+    total = net.Add(net.input(1, 4), net.input(1, 4, name="h"))
+    result = convert_subgraph(net.model(total), precision="float32", state={"h": total})
+    assert [port.state for port in inspected(result.tflite).inputs] == [None, total]
 
 
 def test_reading_keeps_options_and_weights(mixed):
