@@ -7,6 +7,7 @@ import numpy as np
 
 from npubridge.ir.tensor import Tensor
 from npubridge.tflite.model import FileModel
+from npubridge.tflite.writer import buffer_key
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ def size_in_bytes(tensor: Tensor) -> int:
 
 def constant_bytes(file: FileModel) -> int:
     constants = {tensor for op in file.operators for tensor in op.inputs if tensor.is_constant}
-    return sum(map(size_in_bytes, constants))
+    return sum({buffer_key(t.value): size_in_bytes(t) for t in constants}.values())
 
 
 def peak(file: FileModel) -> Peak:

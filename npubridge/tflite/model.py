@@ -39,6 +39,8 @@ class Operator:
             return self.output.size * self.inputs[1].size // self.output.shape[-1]
         if self.name == "BATCH_MATMUL":
             return self.output.size * self.inputs[0].shape[-2 if self.options.get("adjX") else -1]
+        if self.name == "UNIDIRECTIONAL_SEQUENCE_LSTM":
+            return math.prod(self.output.shape[:-1]) * sum(t.size for t in self.inputs[1:9])
         return 0
 
 

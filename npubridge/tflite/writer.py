@@ -55,7 +55,7 @@ class _Tables:
 
     def buffer(self, data: Array) -> int:
         """Equal weights, as the steps of an unrolled loop have, share one buffer."""
-        key = data.shape, data.dtype.str, hashlib.sha256(data.ravel().data).digest()
+        key = buffer_key(data)
         if key not in self.indices:
             self.indices[key] = len(self.buffers)
             self.buffers.append(_AlignedBuffer(data))
@@ -128,6 +128,11 @@ class _Tables:
                 assert hasattr(table.builtinOptions, key), key
                 setattr(table.builtinOptions, key, value)
         return table
+
+
+def buffer_key(data: Array) -> Hashable:
+    """Equal for arrays that the file holds once."""
+    return data.shape, data.dtype.str, hashlib.sha256(data.ravel().data).digest()
 
 
 def _packed(values: Array) -> Array:

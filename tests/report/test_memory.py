@@ -42,6 +42,15 @@ def test_the_estimate_is_marked_and_counts_what_is_alive_together(model):
     assert convert(model, "apu").report.memory is None
 
 
+def test_the_estimate_counts_shared_weights_once():
+    net = Net()
+    x, weight = net.input(1, 64), net.normal(64, 64, scale=0.1)
+    for _ in range(8):
+        x = net.Tanh(net.MatMul(x, weight))
+    report = quantized(net.model(x), "ethos-u", 15).report
+    assert weight.size < report.memory.flash_bytes < 2 * weight.size
+
+
 def test_a_budget_that_is_passed_names_the_tensors_at_the_peak(model):
     assert not about_memory(convert(model, sram_budget="72K").report)
     (warning,) = about_memory(convert(model, sram_budget="71K").report)

@@ -46,6 +46,7 @@ def test_a_plain_lstm_keeps_its_state_inside_the_file(time_major, tmp_path):
     assert op_counts(result) == {"UNIDIRECTIONAL_SEQUENCE_LSTM": 1}
     assert len(result.report.inputs) == 1
     assert result.report.outputs[0].snr_db > 90
+    assert result.report.ops[0].macs == BATCH * STEPS * 4 * UNITS * (WIDTH + UNITS)
 
 
 def test_a_float_lstm_is_quantized_without_cutting_its_state_to_what_follows(tmp_path):
