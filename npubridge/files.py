@@ -1,11 +1,36 @@
-"""Atomic writes."""
+"""Reading a model's files, and writing files atomically."""
 
 import os
+import stat
 import tempfile
 import uuid
 from pathlib import Path
 
+from npubridge import limits
 from npubridge.errors import ConversionError
+
+
+def read_file(path: Path) -> bytes:
+    """One of a model's files. What cannot be such a file is refused before it is parsed."""
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise ConversionError(f"{path} is not a regular file. Pass the model's file.")
+        if status.st_size > limits.MAX_FILE_BYTES:
+            raise ConversionError(
+                f"{path} has {status.st_size:,} bytes; the limit is {limits.MAX_FILE_BYTES:,}. "
+                "Export the model in parts, or to ONNX with its weights as external data."
+            )
+        content = path.read_bytes()
+    except FileNotFoundError as error:
+        raise ConversionError(f"{path} does not exist. Check the path.") from error
+    except (OSError, ValueError) as error:
+        raise ConversionError(f"{path} cannot be read: {error}. Check the path.") from error
+    if not content:
+        raise ConversionError(f"{path} is empty. Download or export the model again.")
+    if content.startswith(b"version https://git-lfs"):
+        raise ConversionError(f"{path} is a Git LFS pointer. Fetch the file with `git lfs pull`.")
+    return content
 
 
 def require_writable(path: Path) -> None:

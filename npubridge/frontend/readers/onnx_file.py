@@ -1,18 +1,15 @@
 """Opening an ONNX file, and saying what a file is when it is not one."""
 
-import stat
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
 from onnx import ModelProto
 
-from npubridge import limits
 from npubridge.errors import ConversionError
+from npubridge.files import read_file
 
-_LFS_POINTER = b"version https://git-lfs"
 # Offset, the bytes found there, what such a file is, and the way out.
 _OTHER_FORMATS = (
-    (0, _LFS_POINTER, "a Git LFS pointer", "Fetch the model itself with `git lfs pull`"),
     (4, b"ORTM", "in ONNX Runtime's own format", "Pass the .onnx file that it came from"),
     (
         0,
@@ -32,7 +29,7 @@ _OTHER_FORMATS = (
 
 def load_onnx(path: Path) -> ModelProto:
     """The model in a file, without its external data."""
-    content = _content(path)
+    content = read_file(path)
     try:
         model = ModelProto.FromString(content)
     except DecodeError as error:
@@ -40,25 +37,6 @@ def load_onnx(path: Path) -> ModelProto:
     if not model.HasField("graph"):
         raise _not_onnx(path, content)
     return model
-
-
-def _content(path: Path) -> bytes:
-    try:
-        status = path.stat()
-        if not stat.S_ISREG(status.st_mode):
-            raise ConversionError(f"{path} is not a regular file. Pass the model's file.")
-        if not status.st_size:
-            raise ConversionError(f"{path} is empty. Download or export the model again.")
-        if status.st_size > limits.MAX_FILE_BYTES:
-            raise ConversionError(
-                f"{path} has {status.st_size:,} bytes, more than an ONNX file can hold. "
-                "Pass the .onnx file itself; weights of that size belong in external data."
-            )
-        return path.read_bytes()
-    except FileNotFoundError as error:
-        raise ConversionError(f"{path} does not exist. Check the path.") from error
-    except (OSError, ValueError) as error:
-        raise ConversionError(f"{path} cannot be read: {error}. Check the path.") from error
 
 
 def _not_onnx(path: Path, content: bytes) -> ConversionError:

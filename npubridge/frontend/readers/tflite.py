@@ -12,6 +12,7 @@ import numpy as np
 
 from npubridge import limits
 from npubridge.errors import ConversionError
+from npubridge.files import read_file
 from npubridge.frontend.graph import Graph, Node, Reference
 from npubridge.frontend.readers import tflite_tensors as tensors
 from npubridge.frontend.readers.tflite_dilation import with_dilations
@@ -56,12 +57,7 @@ def is_tflite(path: Path) -> bool:
 
 
 def read_tflite(path: Path) -> TFLiteGraph:
-    try:
-        if path.stat().st_size > limits.MAX_FILE_BYTES:
-            raise ConversionError(f"{path} is larger than 2 GB. Export the model in parts.")
-        content = path.read_bytes()
-    except OSError as error:
-        raise ConversionError(f"cannot read {path}: {error.strerror}.") from error
+    content = read_file(path)
     file, graph = read(content, str(path)), TFLiteGraph()
     model = file.model
     if any(op.name in _COMPILED for op in model.operators):

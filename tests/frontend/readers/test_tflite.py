@@ -152,7 +152,7 @@ def test_limits(make, message, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("cut", "message"), [(0, "not a .tflite"), (6, "not a .tflite"), (300, "cut short")]
+    ("cut", "message"), [(0, "is empty"), (6, "not a .tflite"), (300, "cut short")]
 )
 def test_a_file_that_is_cut_short(cut, message, tmp_path):
     (path := tmp_path / "m.tflite").write_bytes(signed().content()[:cut])
@@ -228,6 +228,12 @@ def test_mutants_convert_or_are_refused(model, mutate, tmp_path, monkeypatch):
         except ConversionError:
             refused += 1
     assert 0 < refused < 40
+
+
+def test_a_git_lfs_pointer_is_named(tmp_path):
+    (tmp_path / "m.tflite").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(ConversionError, match="git lfs pull"):
+        convert_subgraph(tmp_path / "m.tflite")
 
 
 def test_the_examples_of_the_manual(tmp_path, monkeypatch, request):

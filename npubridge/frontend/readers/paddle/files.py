@@ -4,7 +4,6 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from npubridge import limits
 from npubridge.errors import ConversionError
 
 _PROGRAM_SUFFIXES = (".json", ".pdmodel")  # in the order that Paddle prefers them
@@ -70,25 +69,6 @@ def find_files(path: Path) -> Files:
         program = path
     candidates = program.with_suffix(_WEIGHTS_SUFFIX), *map(program.with_name, _WEIGHTS_NAMES)
     return Files(program, next(filter(os.path.isfile, candidates), None))
-
-
-def read_file(path: Path) -> bytes:
-    try:
-        if not path.is_file():
-            raise ConversionError(f"{path} is missing or not a regular file. Check the path.")
-        if (size := path.stat().st_size) > limits.MAX_FILE_BYTES:
-            raise ConversionError(
-                f"{path} has {size:,} bytes; the limit is {limits.MAX_FILE_BYTES:,}. "
-                "Export the model in parts."
-            )
-        content = path.read_bytes()
-    except OSError as error:
-        raise ConversionError(f"cannot read {path}: {error.strerror}.") from error
-    if not content:
-        raise ConversionError(f"{path} is empty. Download or export the model again.")
-    if content.startswith(b"version https://git-lfs"):
-        raise ConversionError(f"{path} is a Git LFS pointer. Fetch the file with `git lfs pull`.")
-    return content
 
 
 def variable_file(program: Path, name: str) -> Path:

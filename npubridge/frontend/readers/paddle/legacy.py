@@ -8,8 +8,9 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from npubridge.errors import ConversionError
+from npubridge.files import read_file
 from npubridge.frontend.graph import Node, Reference
-from npubridge.frontend.readers.paddle.files import Files, read_file
+from npubridge.frontend.readers.paddle.files import Files
 from npubridge.frontend.readers.paddle.hints import without_hints
 from npubridge.frontend.readers.paddle.legacy_ops import PIR_FORMS, TRAINING_SLOTS, PirForm
 from npubridge.frontend.readers.paddle.model import Model, check_op_count, control_flow_error

@@ -5,8 +5,9 @@ import math
 from typing import Any, TypeVar
 
 from npubridge.errors import ConversionError
+from npubridge.files import read_file
 from npubridge.frontend.graph import Node, Reference
-from npubridge.frontend.readers.paddle.files import Files, read_file
+from npubridge.frontend.readers.paddle.files import Files
 from npubridge.frontend.readers.paddle.hints import without_hints
 from npubridge.frontend.readers.paddle.model import Model, check_op_count, control_flow_error
 from npubridge.frontend.readers.paddle.schema import DTYPES

@@ -9,7 +9,8 @@ from google.protobuf.message import DecodeError
 
 from npubridge import limits
 from npubridge.errors import ConversionError
-from npubridge.frontend.readers.paddle.files import Files, missing_weights, read_file, variable_file
+from npubridge.files import read_file
+from npubridge.frontend.readers.paddle.files import Files, missing_weights, variable_file
 from npubridge.frontend.readers.paddle.schema import DTYPES, TensorDesc
 from npubridge.ir.tensor import Array
 
