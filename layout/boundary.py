@@ -12,10 +12,8 @@ import numpy as np
 from npubridge.errors import ConversionError
 from npubridge.ir.builder import Builder
 from npubridge.ir.program import Program
+from npubridge.ir.shuffle import TO_NCHW, TO_NHWC, permuted
 from npubridge.ir.tensor import QUANTIZED, Array, Quant, Shape, Tensor
-
-_TO_NHWC = (0, 2, 3, 1)
-_TO_NCHW = (0, 3, 1, 2)
 
 
 @dataclass(frozen=True)
@@ -54,10 +52,10 @@ class Port:
             value = (
                 value * self._by_channel(self.std) + self._by_channel(self.mean) - self.pixel_offset
             )
-        return np.array(value.transpose(_TO_NHWC) if self.nhwc else value, order="C", copy=None)
+        return np.array(value.transpose(TO_NHWC) if self.nhwc else value, order="C", copy=None)
 
     def from_file(self, value: Array) -> Array:
-        value = value.transpose(_TO_NCHW) if self.nhwc else value
+        value = value.transpose(TO_NCHW) if self.nhwc else value
         if self.mean:
             value = (value + self.pixel_offset - self._by_channel(self.mean)) / self._by_channel(
                 self.std
@@ -86,12 +84,12 @@ def apply_layouts(
     b, outer = Builder(), {}
     for name, inner in program.inputs.items():
         port, b._sources = inputs[name], (name,)
-        shape = tuple(inner.shape[axis] for axis in _TO_NHWC) if port.nhwc else inner.shape
+        shape = permuted(inner.shape, TO_NHWC) if port.nhwc else inner.shape
         x = outer[name] = Tensor("input", shape, inner.dtype, attrs=inner.attrs)
         if port.raw_quant:
             x = b.op("pin", x, quant=port.raw_quant)
         if port.nhwc:
-            x = b.transpose(x, _TO_NCHW)
+            x = b.transpose(x, TO_NCHW)
         if port.mean:
             shifted = b.sub(x, port._by_channel(port.mean) - port.pixel_offset)
             x = b.div(shifted, port._by_channel(port.std))
@@ -99,7 +97,7 @@ def apply_layouts(
     results = {}
     for name, tensor in program.outputs.items():
         b._sources = (name,)
-        results[name] = b.transpose(tensor, _TO_NHWC) if outputs[name].nhwc else tensor
+        results[name] = b.transpose(tensor, TO_NHWC) if outputs[name].nhwc else tensor
     return Program(outer, results)
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from npubridge.ir.tensor import Array, Shape
 
 Factor = tuple[int, int]  # size, and stride in the input's flat index
+TO_NHWC, TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
 
 
 def strides(shape: Sequence[int]) -> list[int]:

@@ -10,10 +10,9 @@ from npubridge.pipeline.options import Options
 from npubridge.pipeline.prepare import Prepared
 from npubridge.pipeline.standard_metadata import standard_metadata
 from npubridge.tflite import model_metadata as standard
-from npubridge.tflite.model import FileModel, public_name
+from npubridge.tflite.model import METADATA_VERSION, FileModel, public_name
 from npubridge.tflite.writer import write
 
-METADATA_VERSION = 1
 # Entries that speak of the source's operators, buffers or converter, and so of no other file.
 _OF_THE_SOURCE_ONLY = (
     *("min_runtime_version", "CONVERSION_METADATA", "reduced_precision_support", "npubridge"),

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from npubridge.errors import ConversionError
+from npubridge.ir.shuffle import TO_NCHW, permuted
 from npubridge.ir.tensor import Tensor
 from npubridge.layout.boundary import Port
 from npubridge.report import fit
@@ -16,11 +17,9 @@ from npubridge.report.report import Report
 from npubridge.targets import Target
 from npubridge.targets.partition import partition
 from npubridge.targets.target import PRECISIONS, PRESETS
-from npubridge.tflite.model import FileModel
-from npubridge.tflite.reader import ReadFile, damaged, read
+from npubridge.tflite.model import METADATA_VERSION, FileModel
+from npubridge.tflite.reader import ReadFile, damaged, read, require_uncompiled
 
-_METADATA_VERSION = 1
-_COMPILED = ("CUSTOM 'ethos-u'", "CUSTOM 'edgetpu-custom-op'")
 # What a constraint raises on an op that lacks an operand, an axis or its options.
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError)
 
@@ -29,11 +28,7 @@ def inspect(content: bytes, label: str, target: Target) -> Report:
     """Where the target would run each op of the file. Nothing is executed."""
     file = read(content, label)
     model = file.model
-    if any(op.name in _COMPILED for op in model.operators):
-        raise ConversionError(
-            f"{label} is compiled already, so its ops cannot be read. Give the file that the "
-            "vendor's compiler was given."
-        )
+    require_uncompiled(model, label)
     try:
         facts = _own_facts(model, label)
         inputs = _ports(model.inputs, facts.get("inputs", ()))
@@ -67,7 +62,7 @@ def _own_facts(model: FileModel, label: str) -> dict[str, Any]:
     if "npubridge" not in model.metadata:
         return {}
     facts: dict[str, Any] = json.loads(model.metadata["npubridge"])
-    if facts["version"] != _METADATA_VERSION:
+    if facts["version"] != METADATA_VERSION:
         raise ConversionError(f"{label} is from a newer npubridge. Upgrade to inspect it.")
     # Another tool may have changed the ops and kept the metadata.
     if len(facts["sources"]) == len(model.operators):
@@ -82,7 +77,7 @@ def _ports(tensors: Mapping[str, Tensor], described: Any) -> tuple[PortEntry, ..
     for name, tensor in tensors.items():
         facts, shape = by_name.get(name, {}), tensor.shape
         nhwc = facts.get("layout") == "nhwc" and tensor.rank == 4
-        shape = (shape[0], shape[3], shape[1], shape[2]) if nhwc else shape
+        shape = permuted(shape, TO_NCHW) if nhwc else shape
         mean, std = (tuple(map(float, facts.get(key) or ())) or None for key in ("mean", "std"))
         if not all(map(math.isfinite, (*(mean or ()), *(std or ())))):
             raise ValueError("mean and std must be finite")

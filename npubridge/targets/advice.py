@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
+from npubridge.ir.shuffle import TO_NCHW, TO_NHWC
 from npubridge.ir.tensor import Tensor
 from npubridge.targets import facts
 from npubridge.targets.target import BATCH_OF_ONE, DEFAULT_ADVICE, Refusal
 from npubridge.tflite.model import FileModel, Operator
 
-_TO_NHWC, _TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
 _NEGLIGIBLE = 0.01  # of the largest op's multiply-accumulates, as in the decoding of boxes
 _NHWC = 'Pass io_layout="nhwc", and the file needs no transpose here.'
 _AT_START = "It comes before the model's work. Accept it, or start after it with `inputs`."
@@ -30,9 +30,9 @@ def port_transposes(model: FileModel) -> dict[Operator, str]:
     found = {}
     for op in model.operators:
         perm = facts.ints(op, 1) if op.name == "TRANSPOSE" and len(op.inputs) == 2 else ()
-        if perm == _TO_NHWC and op.inputs[0] in inputs:
+        if perm == TO_NHWC and op.inputs[0] in inputs:
             found[op] = inputs[op.inputs[0]]
-        elif perm == _TO_NCHW and op.output in outputs:
+        elif perm == TO_NCHW and op.output in outputs:
             found[op] = outputs[op.output]
     return found
 

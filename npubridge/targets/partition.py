@@ -49,10 +49,7 @@ def _placed(
     verdicts = {op: _FORCED if op in forced else target._verdict(op) for op in model.operators}
     doubts = {op: each for op, each in verdicts.items() if each and each.uncertain}
     refusals = {op: each for op, each in verdicts.items() if each and not each.uncertain}
-    readers = defaultdict(list)
-    for op in model.operators:
-        for tensor in op.operands:
-            readers[tensor].append(op)
+    readers = model.readers()
     if target.crossing_cost:
         refusals |= dict.fromkeys(_stranded(model, refusals, readers), _STRANDED)
     edges = _boundary_casts(model) & set(refusals) - set(forced)

@@ -1,6 +1,7 @@
 """A model as its file holds it. Targets judge this form, whoever wrote the file."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 from npubridge.ir.ops import encode
 from npubridge.ir.program import is_op, upstream
 from npubridge.ir.tensor import Tensor, integers
+
+METADATA_VERSION = 1  # of the entry "npubridge"
 
 
 @dataclass(eq=False)
@@ -60,6 +63,14 @@ class FileModel:
     operators: list[Operator]
     metadata: dict[str, bytes] = field(default_factory=dict)
     signature: Signature = Signature()
+
+    def readers(self) -> defaultdict[Tensor, list[Operator]]:
+        """The distinct operators that read each tensor that is computed at run time."""
+        readers = defaultdict(list)
+        for op in self.operators:
+            for tensor in dict.fromkeys(op.operands):
+                readers[tensor].append(op)
+        return readers
 
 
 def omitted() -> Tensor:

@@ -14,6 +14,7 @@ from npubridge.errors import ConversionError
 from npubridge.ir.tensor import Array, Quant, Tensor
 from npubridge.tflite.model import FileModel, Operator, omitted
 
+_COMPILED = ("CUSTOM 'ethos-u'", "CUSTOM 'edgetpu-custom-op'")
 _MAX_RANK = 32  # numpy's
 _OPS, _TYPES, _OPTIONS = (
     {code: name for name, code in vars(enum).items() if not name.startswith("_")}
@@ -67,6 +68,14 @@ def read(content: bytes, label: str) -> ReadFile:
         tuple(_text(each.signatureKey) for each in signatures if each is not main),
         subgraph,
     )
+
+
+def require_uncompiled(model: FileModel, label: str) -> None:
+    if any(op.name in _COMPILED for op in model.operators):
+        raise ConversionError(
+            f"{label} is compiled already, so its ops cannot be read. Give the file that the "
+            "vendor's compiler was given."
+        )
 
 
 def damaged(label: str, cause: str) -> ConversionError:

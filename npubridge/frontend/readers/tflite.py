@@ -17,12 +17,12 @@ from npubridge.frontend.graph import Graph, Node, Reference
 from npubridge.frontend.readers import tflite_tensors as tensors
 from npubridge.frontend.readers.tflite_dilation import with_dilations
 from npubridge.frontend.readers.tflite_operators import op_type, operands_and_attributes
+from npubridge.ir.shuffle import TO_NCHW, TO_NHWC
 from npubridge.ir.tensor import QUANTIZED, Array, Tensor
 from npubridge.tflite.model import FileModel, Operator, Signature
 from npubridge.tflite.model_metadata import NAME, ModelMetadata, read_metadata
-from npubridge.tflite.reader import ReadFile, damaged, read
+from npubridge.tflite.reader import ReadFile, damaged, read, require_uncompiled
 
-_COMPILED = ("CUSTOM 'ethos-u'", "CUSTOM 'edgetpu-custom-op'")
 # Their kernels pass on the stored integers, whatever scale the result claims.
 _IGNORING_SCALES = """
     AVERAGE_POOL_2D BATCH_TO_SPACE_ND BROADCAST_TO DEPTH_TO_SPACE EXPAND_DIMS GATHER GATHER_ND
@@ -60,11 +60,7 @@ def read_tflite(path: Path) -> TFLiteGraph:
     content = read_file(path)
     file, graph = read(content, str(path)), TFLiteGraph()
     model = file.model
-    if any(op.name in _COMPILED for op in model.operators):
-        raise ConversionError(
-            f"{path} is compiled already, so its ops cannot be read. Give the file that the "
-            "vendor's compiler was given."
-        )
+    require_uncompiled(model, str(path))
     # Tensors may share one buffer, so their total is not bounded by the file's size.
     budget = _Budget(limits.MAX_NODES, limits.MAX_FOLDED_TOTAL + 2 * len(content))
     reader = _SubgraphReader(file, model, graph, budget, (0,))
@@ -323,17 +319,15 @@ def _initial_values(model: FileModel) -> dict[object, Tensor]:
 
 def _channels_first(model: FileModel) -> list[Tensor]:
     """The ports that the file itself transposes to or from NHWC, as PyTorch's exporter does."""
-    readers, makers = defaultdict(list), defaultdict(list)
+    readers, makers = model.readers(), defaultdict(list)
     for op in model.operators:
         makers[op.output].append(op)
-        for tensor in op.operands:
-            readers[tensor].append(op)
 
     def meets_transpose(tensor: Tensor, forward: bool) -> bool:
         ops = (readers if forward else makers)[tensor]
         while len(ops) == 1 and ops[0].name in _AT_PORTS and len(ops[0].operands) == 1:
             ops = readers[ops[0].output] if forward else makers[ops[0].operands[0]]
-        wanted = (0, 2, 3, 1) if forward else (0, 3, 1, 2)
+        wanted = TO_NHWC if forward else TO_NCHW
         orders = (op.inputs[1].data for op in ops if op.name == "TRANSPOSE")
         return any(order is not None and tuple(order) == wanted for order in orders)
 

@@ -1,6 +1,5 @@
 """Dilated convolutions that TensorFlow wrote as a plain one on a larger batch."""
 
-from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
@@ -17,10 +16,7 @@ def with_dilations(model: FileModel) -> list[Operator]:
 
     Left as they are, they would be transposes around a convolution on a batch, which NPUs lack.
     """
-    readers, ports = defaultdict(list), set(model.outputs.values())
-    for op in model.operators:
-        for tensor in op.inputs:
-            readers[tensor].append(op)
+    readers, ports = model.readers(), set(model.outputs.values())
     replaced: dict[Operator, Operator] = {}
     for op in model.operators:
         if op.name != "SPACE_TO_BATCH_ND":

@@ -9,7 +9,6 @@ from npubridge.ir.tensor import Quant, Tensor, constant
 from npubridge.targets import facts
 from npubridge.targets.finishing.editing import (
     operators_for,
-    readers_of,
     requantized,
     with_tensors,
 )
@@ -38,7 +37,7 @@ def _rewritten(file: FileModel, op: Operator, target: Target) -> FileModel:
     result = _index_of_maximum(x, axis)
     if result.shape != old.shape:
         result = _typed("reshape", old.shape, result.quant, result)
-    if is_byte_output and not readers_of(file)[old]:
+    if is_byte_output and not file.readers()[old]:
         result = result if result.dtype == "uint8" else requantized(result, Quant("uint8", 1.0))
         new = replace(old, quant=result.quant)
     else:
@@ -56,7 +55,7 @@ def _rewritten(file: FileModel, op: Operator, target: Target) -> FileModel:
 
 def _with_reshapes_and_casts(file: FileModel, op: Operator) -> list[Operator]:
     """The op, and those after it that only give its indices another shape or type."""
-    readers, chain = readers_of(file), [op]
+    readers, chain = file.readers(), [op]
     while chain[-1].output not in file.outputs.values() and len(readers[chain[-1].output]) == 1:
         (reader,) = readers[chain[-1].output]
         if reader.name not in ("RESHAPE", "CAST") or reader.output.dtype in ("bool", "float16"):

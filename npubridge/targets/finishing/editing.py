@@ -1,20 +1,11 @@
 """Replacing the operators and tensors of a file."""
 
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 
 from npubridge.ir.program import upstream
 from npubridge.ir.tensor import Quant, Tensor
 from npubridge.tflite.model import FileModel, Operator, operator_of
-
-
-def readers_of(file: FileModel) -> defaultdict[Tensor, list[Operator]]:
-    readers = defaultdict(list)
-    for op in file.operators:
-        for tensor in dict.fromkeys(op.operands):
-            readers[tensor].append(op)
-    return readers
 
 
 def with_tensors(file: FileModel, new: Mapping[Tensor, Tensor]) -> FileModel:

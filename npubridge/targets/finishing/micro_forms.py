@@ -9,7 +9,7 @@ import numpy as np
 from npubridge.ir.builder import Builder
 from npubridge.ir.tensor import MAX_RANK, Quant, Tensor, constant
 from npubridge.targets import facts
-from npubridge.targets.finishing.editing import operators_for, readers_of, requantized
+from npubridge.targets.finishing.editing import operators_for, requantized
 from npubridge.targets.micro import TFLITE_MICRO
 from npubridge.targets.target import Target
 from npubridge.tflite.model import FileModel, Operator
@@ -21,7 +21,7 @@ Form = Callable[[Builder, Operator], Tensor | None]
 
 def decomposed(file: FileModel, target: Target) -> FileModel:
     is_u85 = str(target._accelerator).startswith("ethos-u85")
-    readers, shared = readers_of(file), set()
+    readers, shared = file.readers(), set()
     for op in file.operators:
         if op.name == "RESHAPE" and (op.inputs[0] in shared or len(readers[op.inputs[0]]) > 1):
             shared.add(op.output)

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from npubridge.ir.tensor import Tensor
-from npubridge.targets.finishing.editing import readers_of
 from npubridge.targets.memory import peak, size_in_bytes
 from npubridge.targets.target import Target
 from npubridge.tflite.model import FileModel, Operator
@@ -26,7 +25,7 @@ def cpu_first(file: FileModel, target: Target) -> FileModel:
 
 def _transposing_before_requantizing(file: FileModel, target: Target) -> FileModel:
     """Or the QUANTIZE of a uint8 input would be all of the one subgraph."""
-    readers, operators = readers_of(file), list(file.operators)
+    readers, operators = file.readers(), list(file.operators)
     for cast in (op for x in file.inputs.values() if x.quant for op in readers[x]):
         after = readers[cast.output]
         if cast.name != "QUANTIZE" or len(after) != 1 or cast.output in file.outputs.values():

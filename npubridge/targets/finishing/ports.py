@@ -8,7 +8,6 @@ from npubridge.ir.builder import Builder
 from npubridge.ir.tensor import Quant, Tensor
 from npubridge.targets.finishing.editing import (
     operators_for,
-    readers_of,
     requantized,
     with_tensors,
 )
@@ -20,7 +19,7 @@ _INT32_OUTPUT = 2  # in the options of ARG_MAX and ARG_MIN
 
 def bytes_as_quantized(file: FileModel) -> FileModel:
     """An 8-bit input that the model casts to float gets the scale 1, and needs no CAST."""
-    readers = readers_of(file)
+    readers = file.readers()
     for x in file.inputs.values():
         if x.quant or x.dtype not in ("int8", "uint8"):
             continue
