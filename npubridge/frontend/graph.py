@@ -69,6 +69,9 @@ class Graph:
         self._nodes: list[Node] = []
         self._outputs: list[str] = []
         self._scales: dict[str, SourceScale] = {}
+        # State that the model itself keeps: each input, the output that feeds it, its first value.
+        self._state: dict[str, str] = {}
+        self._first_state: dict[str, NDArray[Any]] = {}
         self._defined: set[str] = set()
         self._node_names: set[str] = set()
 

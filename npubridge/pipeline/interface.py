@@ -33,17 +33,16 @@ def source_program(
     if isinstance(graph, TFLiteGraph):
         options = _with_tensor_names(graph, options)
         notes += graph.notes
-    declared = declared_state(graph)
-    options = replace(options, state=declared | dict(options.state))
+    options = replace(options, state=graph._state | dict(options.state))
     cut = with_open_axes_fixed(graph, options, notes)
     source = translate(graph, cut, options.target._lineage, notes)
     # A cut may leave out a state that the model declares.
     cut_off = [
-        n for n, out in declared.items() if n not in source.inputs or out not in source.outputs
+        n for n, out in graph._state.items() if n not in source.inputs or out not in source.outputs
     ]
     options = replace(options, state={n: o for n, o in options.state.items() if n not in cut_off})
     if isinstance(graph, TorchGraph):
-        notes += [_buffer_note(graph, name) for name in graph.state if name in options.state]
+        notes += [_buffer_note(graph, name) for name in graph._state if name in options.state]
     if isinstance(graph, TFLiteGraph):
         options = _with_stored_ports(graph, source, options)
     if options.split_outputs:
@@ -53,11 +52,6 @@ def source_program(
     inputs = _with_state(inputs, outputs, options)
     check_labels(options, inputs, outputs)
     return source, inputs, outputs
-
-
-def declared_state(graph: Graph) -> dict[str, str]:
-    """The state that the model itself keeps, which has become inputs and outputs."""
-    return dict(graph.state) if isinstance(graph, TorchGraph | TFLiteGraph) else {}
 
 
 def _with_tensor_names(graph: TFLiteGraph, options: Options) -> Options:
@@ -94,10 +88,10 @@ def _with_stored_ports(graph: TFLiteGraph, source: Program, options: Options) ->
 
 
 def _buffer_note(graph: TorchGraph, name: str) -> str:
-    start = "the buffer's value, which is not zero" if graph.first_state[name].any() else "zero"
+    start = "the buffer's value, which is not zero" if graph._first_state[name].any() else "zero"
     return (
         f"The buffer {name!r} is now an input. Start it at {start}, and feed it from the output "
-        f"{graph.state[name]!r}."
+        f"{graph._state[name]!r}."
     )
 
 

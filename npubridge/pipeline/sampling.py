@@ -9,7 +9,6 @@ import numpy as np
 from npubridge.errors import ConversionError
 from npubridge.frontend.graph import Graph
 from npubridge.frontend.readers.tflite import TFLiteGraph
-from npubridge.frontend.readers.torch import TorchGraph
 from npubridge.fusions.masks import mask_inputs
 from npubridge.ir.interpret import interpret
 from npubridge.ir.program import Program
@@ -56,7 +55,7 @@ def read_frames(
     if first:
         start, samples = peek(samples)
         given = glimpses(start, [spec.name for spec in specs if spec.name not in state], aliases)
-        known = graph.first_state if isinstance(graph, TorchGraph | TFLiteGraph) else {}
+        known = graph._first_state
         first = {name: known.get(name, zero) for name, zero in first.items() if name not in given}
         if len(first) == len(specs):
             raise ConversionError(

@@ -15,7 +15,6 @@ from npubridge.frontend.readers import Model, read_with_onnx
 from npubridge.frontend.sweep import Sweep
 from npubridge.frontend.translate import Cut, start_sweep
 from npubridge.pipeline.convert import convert
-from npubridge.pipeline.interface import declared_state
 from npubridge.pipeline.open_axes import with_open_axes_fixed
 from npubridge.pipeline.options import Options, names
 from npubridge.pipeline.sampling import read_frames, with_own_state
@@ -57,7 +56,7 @@ def convert_segments(
             "`split_outputs` does not apply to segments. Name the parts with `outputs`, or leave "
             "the join to the host with `host`."
         )
-    options = replace(options, state=declared_state(source) | dict(options.state))
+    options = replace(options, state=source._state | dict(options.state))
     options = replace(options, cut=with_open_axes_fixed(source, options, []))
     sweep = start_sweep(source, options.cut, options.target._lineage, [])
     sweep.allows_sequences = False  # a segment can pass on only tensors

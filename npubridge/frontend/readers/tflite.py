@@ -42,8 +42,6 @@ class TFLiteGraph(Graph):
         self.signature = Signature()
         self.stored_types: dict[str, str] = {}  # of the quantized inputs and outputs
         self.channels_first: set[str] = set()  # the ports that are not NHWC already
-        self.state: dict[str, str] = {}  # each variable's input, and the output that feeds it
-        self.first_state: dict[str, Array] = {}
         self.notes: list[str] = []
         self.entries: dict[str, bytes] = {}  # the file's named metadata, of any kind
         self.metadata = ModelMetadata()
@@ -75,7 +73,6 @@ def read_tflite(path: Path) -> TFLiteGraph:
         {reader.names[tensor]: tensor for tensor in side.values()}
         for side in (model.inputs, model.outputs)
     )
-    graph.state, graph.first_state = reader.state, reader.first_state
     graph.entries = model.metadata
     try:
         graph.metadata = read_metadata(model.metadata.get(NAME), content)
@@ -85,14 +82,14 @@ def read_tflite(path: Path) -> TFLiteGraph:
         sides = (model.inputs, model.outputs)
         names = ({alias: reader.names[t] for alias, t in side.items()} for side in sides)
         graph.signature = Signature(file.signature_key, *names)
-    if graph.state:
-        others = [name for name, value in graph.first_state.items() if value.any()]
+    if graph._state:
+        others = [name for name, value in graph._first_state.items() if value.any()]
         start = f"the source's values, which for {others} are not zero" if others else "zero"
-        if graph.stored_types.keys() & graph.state.keys():
+        if graph.stored_types.keys() & graph._state.keys():
             start += " (in an integer tensor, the zero point)"
         graph.notes.append(
-            f"The source keeps state in variables. They are now the inputs {list(graph.state)}: "
-            f"start them at {start}, and feed them from the outputs {list(graph.state.values())}."
+            f"The source keeps state in variables. They are now the inputs {list(graph._state)}: "
+            f"start them at {start}, and feed them from the outputs {list(graph._state.values())}."
         )
     if file.other_signatures:
         graph.notes.append(
@@ -123,8 +120,6 @@ class _SubgraphReader:
         self.file, self.model, self.graph, self.budget, self.path = file, model, graph, budget, path
         self.names: dict[Tensor, str] = {}
         self.taken: set[str] = set()
-        self.state: dict[str, str] = {}
-        self.first_state: dict[str, Array] = {}
         self.state_tensors: list[Tensor] = []
         # For each variable, by its handle's key or by its tensor: its first and its latest value.
         self.first: dict[object, Tensor] = {}
@@ -146,12 +141,12 @@ class _SubgraphReader:
                 self._operator(op)
         graph.output(*map(self._read, model.outputs.values()))
         for key, first in self.first.items():
-            self.state[name := self.names[first]] = self._read(self.latest[key])
+            graph._state[name := self.names[first]] = self._read(self.latest[key])
             self.budget.spend(elements=first.size)
             zeros = np.zeros(first.shape, tensors.numpy_type(first))
-            self.first_state[name] = self.starts.get(key, zeros)
+            graph._first_state[name] = self.starts.get(key, zeros)
             self.state_tensors += [first, self.latest[key]]
-        graph.output(*self.state.values())
+        graph.output(*graph._state.values())
 
     # Tensors
 

@@ -28,8 +28,8 @@ class TorchGraph(Graph):
 
     def __init__(self, graph: Graph, buffers: State) -> None:
         vars(self).update(vars(graph))
-        self.state = {name: output for name, (output, _) in buffers.items()}
-        self.first_state = {name: value for name, (_, value) in buffers.items()}
+        self._state = {name: output for name, (output, _) in buffers.items()}
+        self._first_state = {name: value for name, (_, value) in buffers.items()}
 
 
 def is_torch_model(model: object) -> bool:
