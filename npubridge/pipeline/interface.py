@@ -164,11 +164,6 @@ def _with_state(inputs: Ports, outputs: Ports, options: Options) -> Ports:
     """The input ports, each state with the output whose bytes a device copies into it."""
     tied = dict(inputs)
     for name, fed_by in options.state.items():
-        if name not in inputs or fed_by not in outputs:
-            raise ConversionError(
-                f"`state` ties {name!r} to {fed_by!r}, but the inputs are {list(inputs)} and the "
-                f"outputs are {list(outputs)}. Give it as {{input: output}}."
-            )
         # A state holds no pixels, even where it looks like an image.
         port, other = replace(inputs[name], mean=None, std=None), outputs[fed_by]
         for what, own, others, fix in (

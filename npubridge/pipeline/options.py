@@ -95,13 +95,22 @@ class Options:
     def hints(self) -> Hints:
         return Hints(self.cut, self.first_samples, self.state)
 
-    def ports(self, program: Program) -> tuple[dict[str, Port], dict[str, Port]]:
-        """How the file holds the program's inputs, and its outputs."""
-        known = [*program.inputs, *program.outputs]
+    def check_port_names(self, inputs: list[str], outputs: list[str]) -> None:
+        known = [*inputs, *outputs]
         for argument in ("io_layout", "io_dtype"):
             given = getattr(self, argument)
             if isinstance(given, Mapping) and (unknown := [n for n in given if n not in known]):
                 raise ConversionError(f"`{argument}` names {unknown}, but there are only {known}.")
+        for name, fed_by in self.state.items():
+            if name not in inputs or fed_by not in outputs:
+                raise ConversionError(
+                    f"`state` ties {name!r} to {fed_by!r}, but the inputs are {inputs} and the "
+                    f"outputs are {outputs}. Give it as {{input: output}}."
+                )
+
+    def ports(self, program: Program) -> tuple[dict[str, Port], dict[str, Port]]:
+        """How the file holds the program's inputs, and its outputs."""
+        self.check_port_names([*program.inputs], [*program.outputs])
         return (
             {name: self._port(name, tensor, True) for name, tensor in program.inputs.items()},
             {name: self._port(name, tensor, False) for name, tensor in program.outputs.items()},

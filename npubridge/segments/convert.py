@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
@@ -18,6 +17,7 @@ from npubridge.pipeline.convert import convert
 from npubridge.pipeline.open_axes import with_open_axes_fixed
 from npubridge.pipeline.options import Options, names
 from npubridge.pipeline.sampling import read_frames, with_own_state
+from npubridge.pipeline.schemes import Selector
 from npubridge.samples.batches import peek
 from npubridge.samples.feeds import InputSpec, Samples, is_random
 from npubridge.segments.chain import Segment, Segments, TfliteSegment, run_segment
@@ -62,11 +62,7 @@ def convert_segments(
     sweep.allows_sequences = False  # a segment can pass on only tensors
     parts = plan(model, sweep, names("host", host))
     inputs = _inputs(sweep, parts, options.cut)
-    for argument in ("io_layout", "io_dtype"):
-        given, known = getattr(options, argument), [*(x.name for x in inputs), *sweep.outputs]
-        if isinstance(given, Mapping) and (unknown := [n for n in given if n not in known]):
-            raise ConversionError(f"`{argument}` names {unknown}, but there are only {known}.")
-
+    options.check_port_names([x.name for x in inputs], [*sweep.outputs])
     files = [part for part in parts if isinstance(part, Graph)]
     if options.labels and not any(_has_classes(part, sweep, options) for part in files):
         raise ConversionError(
@@ -74,12 +70,6 @@ def convert_segments(
             "the model with that many classes. Leave `labels` out, or check their number."
         )
     last_file = max(index for index, part in enumerate(parts) if isinstance(part, Graph))
-    for name, output in options.state.items():
-        if name not in sweep.inputs or output not in sweep.outputs:
-            raise ConversionError(
-                f"`state` ties {name!r} to {output!r}, but the inputs are {list(sweep.inputs)} and "
-                f"the outputs are {list(sweep.outputs)}. Give it as {{input: output}}."
-            )
     feeds: Iterable[Mapping[str, Any]] | None = None
     if calibration is not None and not is_random(calibration):
         feeds, first = read_frames(inputs, source, options, options.state, calibration)
@@ -169,5 +159,5 @@ def _has_classes(part: Graph, sweep: Sweep, options: Options) -> bool:
 
 
 def _matches(pattern: str, graph: Graph) -> bool:
-    keys = (key for node in graph._nodes for key in (node.name, node.op_type, *node.modules))
-    return any(key == pattern or fnmatchcase(key, pattern) for key in keys)
+    nodes = {node.name: node for node in graph._nodes}
+    return Selector(nodes).selects([pattern], [*nodes], "")
