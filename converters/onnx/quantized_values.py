@@ -11,7 +11,7 @@ from functools import cache
 import numpy as np
 
 from npubridge.ir.builder import Builder
-from npubridge.ir.ops import SPECS
+from npubridge.ir.ops import is_move
 from npubridge.ir.tensor import QUANTIZED, Array, Quant, Tensor
 
 # Besides the pure movers, these commute with any rising affine map of their values.
@@ -85,7 +85,7 @@ def _behind(b: Builder, quantized: Tensor, quant: Quant) -> Tensor | None:
         if is_whole(x):
             found = _encoded_from(x, quant) or real(x.inputs[0])
             return found and b.pin(found, quant.scale, quant.zero, quant.dtype)
-        if x.op not in SPECS or not (SPECS[x.op].moves_only or x.op in _COMMUTING):
+        if not (is_move(x) or x.op in _COMMUTING):
             return None
         operands = []
         for operand in x.inputs[: 1 if x.op == "gather" else None]:

@@ -1,7 +1,5 @@
 """Fourier transforms, their windows and the mel matrix. A last axis of 2 holds complex numbers."""
 
-import math
-
 import numpy as np
 
 from npubridge.converters.common.operands import number, positions
@@ -12,6 +10,7 @@ from npubridge.ir.arranger import MAX_INDICES, positive_axis
 from npubridge.ir.builder import Builder
 from npubridge.ir.emitter import check_size
 from npubridge.ir.ops.spec import require
+from npubridge.ir.shuffle import smaller_factor
 from npubridge.ir.tensor import Array, Tensor
 
 # The weights of cos(0), cos(x) and cos(2x) over one period.
@@ -134,7 +133,7 @@ def dft(
 def _transform(b: Builder, x: Tensor, length: int, bins: int, parts: int, sign: int) -> Tensor:
     """The first `bins` results for x, [signals, samples, parts], which zeros extend to `length`."""
     signals, samples, given_parts = x.shape
-    outer = max(d for d in range(1, math.isqrt(length) + 1) if length % d == 0)
+    outer = smaller_factor(length)
     if length <= _LONGEST_MATRIX or outer == 1:
         basis = _basis(length, samples, given_parts, bins, parts, sign).reshape(-1, bins * parts)
         return b.reshape(b.matmul(b.reshape(x, (signals, -1)), basis), (signals, bins, parts))

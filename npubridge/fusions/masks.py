@@ -9,10 +9,10 @@ import numpy as np
 
 from npubridge.ir.builder import Builder
 from npubridge.ir.matching import close, constant_operand, peeled
-from npubridge.ir.ops import SPECS, Layout
+from npubridge.ir.ops import is_elementwise, is_move
 from npubridge.ir.program import Program, upstream
 from npubridge.ir.rewrite import rule
-from npubridge.ir.tensor import Array, Tensor
+from npubridge.ir.tensor import Array, Tensor, is_all
 
 MASKING = -1000.0  # an addend below this hides a score
 HIDDEN = -65536.0  # what stands for minus infinity; a range ends far above it
@@ -22,14 +22,11 @@ _VOCABULARY = 256  # a table with this many rows is taken to be an embedding
 _SINGULAR = ("div", "log", "rsqrt", "sqrt", "pow", "exp")
 
 
-def _is_plumbing(op: Tensor) -> bool:
-    """Whether an op only moves elements, or works on each one alone."""
-    return op.op in SPECS and (SPECS[op.op].moves_only or SPECS[op.op].layout is Layout.ELEMENTWISE)
-
-
 def _origins(x: Tensor) -> list[Tensor]:
     """The inputs, and the ops with real work, from which x follows element by element."""
-    steps = upstream([x], lambda t: t.is_constant or not (_is_plumbing(t) or t.op == "gather"))
+    steps = upstream(
+        [x], lambda t: t.is_constant or not (is_move(t) or is_elementwise(t) or t.op == "gather")
+    )
     ends = [x, *(t for op in steps for t in op.operands)]
     return [t for t in ends if t not in steps and not t.is_constant]
 
@@ -89,7 +86,7 @@ def _lowest(x: Tensor, depth: int = _LOOK) -> Array:
         if only_scales and _lowest(x.inputs[0], depth - 1).min() == -np.inf:
             return np.array(-np.inf, np.float32)
         return np.asarray(-np.abs(x.inputs[1].value).max())
-    if SPECS[x.op].moves_only or x.op == "gather":
+    if is_move(x) or x.op == "gather":
         return np.asarray(min(_lowest(part, depth - 1).min() for part in x.inputs))
     return np.array(0.0 if _is_finite(x) else -np.inf, np.float32)
 
@@ -98,7 +95,7 @@ def _guarded_softmax(op: Tensor) -> Tensor | None:
     """The p of where(isnan(p), 0, p)."""
     test, zero, p = op.inputs
     is_guard = test.op == "not_equal" and test.inputs == (p, p) and p.op == "softmax"
-    return p if is_guard and _is_all(zero, 0) and p.shape == op.shape else None
+    return p if is_guard and is_all(zero, 0) and p.shape == op.shape else None
 
 
 @rule("where")
@@ -127,7 +124,7 @@ def _reaches_softmax(x: Tensor, depth: int = _LOOK) -> bool:
     """Whether x only ever adds to the scores of softmaxes."""
 
     def passes(op: Tensor) -> bool:
-        is_linear = op.op in ("add", "where") or (op.op in SPECS and SPECS[op.op].moves_only)
+        is_linear = op.op in ("add", "where") or is_move(op)
         return is_linear and depth > 0 and _reaches_softmax(op, depth - 1)
 
     return all(op.op == "softmax" or passes(op) or op.op == "max" for op in x.readers)
@@ -189,14 +186,14 @@ def select_as_arithmetic(b: Builder, op: Tensor) -> Tensor | None:
     terms = [
         b.mul(side, _looked_up(b, condition, *weights))
         for side, weights in sides
-        if not _is_all(side, 0)
+        if not is_all(side, 0)
     ]
     return b.expand(reduce(b.add, terms), op.shape) if terms else None
 
 
 def _is_finite(x: Tensor) -> bool:
     """Whether the element-wise ops that lead to x cannot make infinity or NaN of finite values."""
-    steps = upstream([x], lambda t: not (t.is_constant or _is_plumbing(t)))
+    steps = upstream([x], lambda t: not (t.is_constant or is_move(t) or is_elementwise(t)))
     return all(
         np.isfinite(t.value).all() if t.is_constant else t.op not in _SINGULAR for t in steps
     )
@@ -235,13 +232,9 @@ def _inverted_mask(op: Tensor) -> tuple[Tensor, float] | None:
             offset += number.item()
     else:
         return None
-    if x.op == "sub" and _is_all(x.inputs[0], 1) and x.inputs[1].shape == x.shape:
+    if x.op == "sub" and is_all(x.inputs[0], 1) and x.inputs[1].shape == x.shape:
         return (x.inputs[1], slope) if slope < MASKING and not offset else None
     return (x, offset) if offset < MASKING and close(slope, -offset) else None
-
-
-def _is_all(x: Tensor, value: float) -> bool:
-    return x.is_constant and bool((x.value == value).all())
 
 
 @rule("gather", quantized_only=True)

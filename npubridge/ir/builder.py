@@ -13,7 +13,7 @@ from npubridge.ir import resampling, windowing
 from npubridge.ir.arranger import Arranger, Ints, positive_axis
 from npubridge.ir.emitter import Operand
 from npubridge.ir.ops.spec import require
-from npubridge.ir.tensor import QUANTIZED, Quant, Tensor
+from npubridge.ir.tensor import QUANTIZED, Quant, Tensor, is_all
 from npubridge.ir.windowing import Window
 
 Reduction = Literal["mean", "sum", "max", "min", "prod"]
@@ -26,10 +26,6 @@ Binary = Literal[
     "logical_or", "floor_div", "floor_mod",
 ]  # fmt: skip
 PadList = Sequence[tuple[int, int]]
-
-
-def _is_all(tensor: Tensor, number: float) -> bool:
-    return tensor.data is not None and bool((tensor.data == number).all())
 
 
 class Builder(Arranger):
@@ -87,7 +83,7 @@ class Builder(Arranger):
         rank = max(condition.rank, chosen.rank)
         result = self.op("where", *(self._ranked(t, rank) for t in (condition, chosen, otherwise)))
         for truth, only in ((True, chosen), (False, otherwise)):
-            if _is_all(condition, truth):
+            if is_all(condition, truth):
                 return self.expand(only, result.shape)
         return result
 
@@ -105,7 +101,7 @@ class Builder(Arranger):
     def prelu(self, x: Tensor, slope: Operand) -> Tensor:
         """Negative values times the slope: leaky ReLU if that is one number."""
         x, slope = self._aligned(x, slope)
-        if slope.is_constant and _is_all(slope, alpha := slope.value.flat[0]):
+        if slope.is_constant and is_all(slope, alpha := slope.value.flat[0]):
             return self.op("leaky_relu", x, alpha=float(alpha)) if alpha else self.relu(x)
         return self.op("prelu", x, slope)
 
@@ -285,7 +281,7 @@ class Builder(Arranger):
         for axis in range(b.rank):
             if b.shape[axis] > 1 and (b.value == b.value.take([0], axis)).all():
                 b = self.take(b, [0], axis)
-        return a if _is_all(b, neutral) else self.op(name, a, b)
+        return a if is_all(b, neutral) else self.op(name, a, b)
 
     def _extreme(self, name: str, bound: str, a: Operand, b: Operand) -> Tensor:
         a, b = self._aligned(a, b)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from npubridge.ir.builder import Builder
-from npubridge.ir.ops import SPECS, Layout, is_weighted
+from npubridge.ir.ops import is_elementwise, is_weighted
 from npubridge.ir.ops.linear import groups
 from npubridge.ir.tensor import Array, Tensor
 
@@ -66,8 +66,7 @@ def keeps_last_axis(view: Tensor) -> bool:
 def is_pointwise_on_one_tensor(op: Tensor) -> bool:
     """Whether an op is elementwise in its first input, with at most per-channel constants."""
     return (
-        op.op in SPECS
-        and SPECS[op.op].layout is Layout.ELEMENTWISE
+        is_elementwise(op)
         and op.inputs[0].shape == op.shape
         and not op.inputs[0].is_constant
         and all(t.is_constant and math.prod(t.shape[:-1]) == 1 for t in op.inputs[1:])

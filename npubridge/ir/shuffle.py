@@ -14,6 +14,11 @@ def strides(shape: Sequence[int]) -> list[int]:
     return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
+def smaller_factor(number: int) -> int:
+    """The largest divisor that is at most the square root."""
+    return max(d for d in range(1, math.isqrt(number) + 1) if number % d == 0)
+
+
 def inverse(perm: Sequence[int]) -> Shape:
     return tuple(sorted(range(len(perm)), key=perm.__getitem__))
 

@@ -132,3 +132,8 @@ def constant(data: Array, quant: Quant | None = None) -> Tensor:
 def integers(values: object) -> Tensor:
     """An int32 constant, as TFLite takes shapes, axes and paddings."""
     return constant(np.asarray(values, np.int32))
+
+
+def is_all(tensor: Tensor, number: float) -> bool:
+    """Whether a tensor is a constant that holds this number throughout."""
+    return tensor.data is not None and bool((tensor.data == number).all())

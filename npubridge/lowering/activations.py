@@ -19,6 +19,15 @@ def gated(b: Builder, x: Tensor, gate: Tensor, flat_below: float) -> Tensor:
     return b.op("mul", x, gate, responds=(flat_below, math.inf))
 
 
+def erf_tail(b: Builder, x: Tensor, size: Tensor, rate: float) -> Tensor:
+    """1 - erf(sqrt(rate) * size), where `size` is |x|, as exact as float32."""
+    t = b.div(1.0, b.add(b.mul(size, ERF_RATE * math.sqrt(rate)), 1.0))
+    series = b.constant(ERF_SERIES[0])
+    for coefficient in ERF_SERIES[1:]:
+        series = b.add(b.mul(t, series), coefficient)
+    return b.mul(series, b.unary("exp", b.mul(b.mul(x, x), -rate)))
+
+
 @rule("hard_swish")
 def hard_swish_as_product(b: Builder, op: Tensor) -> Tensor:
     """Hard-swish becomes an ADD with a fused clip, and a MUL."""
@@ -69,11 +78,7 @@ def gelu_as_erf(b: Builder, op: Tensor) -> Tensor | None:
     x = op.inputs[0]
     # Erf is odd, so only its half above zero is needed, and no SIGN, which is too new as well.
     size = b.unary("abs", x)
-    t = b.div(1.0, b.add(b.mul(size, ERF_RATE * math.sqrt(0.5)), 1.0))
-    series = b.constant(ERF_SERIES[0])
-    for coefficient in ERF_SERIES[1:]:
-        series = b.add(b.mul(t, series), coefficient)
-    tail = b.mul(series, b.unary("exp", b.mul(b.mul(x, x), -0.5)))
+    tail = erf_tail(b, x, size, 0.5)
     return b.sub(b.relu(x), b.mul(b.mul(size, tail), 0.5))
 
 

@@ -8,12 +8,11 @@ import numpy as np
 from npubridge.ir.bounds import is_nonnegative
 from npubridge.ir.builder import Builder
 from npubridge.ir.ops import SPECS
-from npubridge.ir.ops.elementwise import ERF_RATE, ERF_SERIES
 from npubridge.ir.ops.movement import Pads
 from npubridge.ir.ops.spatial import NO_PADS, same_pads, spans, windows
 from npubridge.ir.rewrite import rule
 from npubridge.ir.tensor import Shape, Tensor
-from npubridge.lowering.activations import gated
+from npubridge.lowering.activations import erf_tail, gated
 
 _MAX_RUNS = 8
 
@@ -41,11 +40,7 @@ def erf_as_tanh(b: Builder, op: Tensor) -> Tensor:
 def decompose_erf(b: Builder, op: Tensor) -> Tensor:
     """Erf becomes a series that is as exact as float32."""
     x = op.inputs[0]
-    t = b.div(1.0, b.add(b.mul(b.unary("abs", x), ERF_RATE), 1.0))
-    series = b.constant(ERF_SERIES[0])
-    for coefficient in ERF_SERIES[1:]:
-        series = b.add(b.mul(t, series), coefficient)
-    tail = b.mul(series, b.unary("exp", b.mul(b.mul(x, x), -1.0)))
+    tail = erf_tail(b, x, b.unary("abs", x), 1.0)
     return b.mul(b.sub(1.0, tail), b.unary("sign", x))
 
 

@@ -9,6 +9,7 @@ from npubridge.ir.ops.linear import groups, is_depthwise
 from npubridge.ir.ops.spatial import NO_PADS, windows
 from npubridge.ir.ops.spec import with_axis
 from npubridge.ir.rewrite import rule
+from npubridge.ir.shuffle import smaller_factor
 from npubridge.ir.tensor import Shape, Tensor
 from npubridge.ir.windowing import block_diagonal, spaced
 from npubridge.lowering.basics import padded_outside
@@ -18,18 +19,13 @@ _PLAIN = {"strides": (1, 1), "dilations": (1, 1), "pads": NO_PADS}
 _MIN_GROUP_WIDTH = 32
 
 
-def _smaller_factor(number: int) -> int:
-    """The largest divisor that is at most the square root."""
-    return max(d for d in range(1, math.isqrt(number) + 1) if number % d == 0)
-
-
 @rule("dense")
 def dense_as_conv(b: Builder, op: Tensor) -> Tensor:
     """A fully connected layer becomes a 1x1 convolution, which keeps a scale for each channel."""
     x, weight, bias = op.inputs
     if x.rank != 4 or x.shape[0] > 1:
         rows = x.size // x.shape[-1]
-        x = b.reshape(x, (1, _smaller_factor(rows), -1, x.shape[-1]))
+        x = b.reshape(x, (1, smaller_factor(rows), -1, x.shape[-1]))
     return b.reshape(b.op("conv", x, b.unsqueeze(weight, [1, 2]), bias, **_PLAIN), op.shape)
 
 
@@ -112,7 +108,7 @@ def stride_as_slice(b: Builder, op: Tensor) -> Tensor | None:
     strides: Shape = op.attrs["strides"]
     if strides == (1, 1) or op.attrs["pads"] != NO_PADS:
         return None
-    kept = tuple(map(_smaller_factor, strides))
+    kept = tuple(map(smaller_factor, strides))
     steps = {axis + 1: slice(None, None, strides[axis] // kept[axis]) for axis in (0, 1)}
     return b.slice(b.like(op, op.inputs[0], strides=kept), steps)
 
@@ -178,7 +174,7 @@ def mean_in_stages(b: Builder, op: Tensor) -> Tensor | None:
     if len(axes) > 1:
         return b.reduce("mean", b.reduce("mean", x, axes[-1:]), axes[:-1])
     extent, after = x.shape[axes[0]], math.prod(x.shape[axes[0] + 1 :])
-    if (factor := _smaller_factor(extent)) == 1 or extent < 1024:
+    if (factor := smaller_factor(extent)) == 1 or extent < 1024:
         return None
     partial = b.reduce("mean", b.reshape(x, (1, -1, factor, after)), [2])
     return b.reduce("mean", b.reshape(partial, with_axis(x.shape, axes[0], -1)), axes)

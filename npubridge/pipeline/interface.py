@@ -11,7 +11,7 @@ from npubridge.frontend.readers.tflite import TFLiteGraph
 from npubridge.frontend.readers.torch import TorchGraph
 from npubridge.frontend.translate import translate
 from npubridge.ir.builder import Builder
-from npubridge.ir.ops import SPECS
+from npubridge.ir.ops import is_move
 from npubridge.ir.program import Program
 from npubridge.ir.tensor import Tensor
 from npubridge.layout.boundary import Port
@@ -156,7 +156,7 @@ def _read_instead(program: Program, old: Tensor, narrow: Tensor, name: str) -> N
                 program.replace(reader, b.cast(narrow, reader.dtype))
             elif reader.op == "gather" and reader.inputs[0] is not widened:
                 program.replace(reader, b.like(reader, reader.inputs[0], narrow))
-            elif reader.op in SPECS and SPECS[reader.op].moves_only and len(reader.inputs) == 1:
+            elif is_move(reader) and len(reader.inputs) == 1:
                 pending.append((reader, b.like(reader, narrow)))
 
 

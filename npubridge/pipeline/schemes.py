@@ -8,7 +8,7 @@ from ai_edge_litert.schema_py_generated import BuiltinOperator
 
 from npubridge.errors import ConversionError
 from npubridge.frontend.graph import Node
-from npubridge.ir.ops import SPECS, Layout, encode
+from npubridge.ir.ops import encode, is_elementwise, is_move
 from npubridge.ir.program import Program
 from npubridge.ir.tensor import Scheme, Tensor
 from npubridge.pipeline.options import Options
@@ -74,9 +74,7 @@ def keep_coordinates_exact(program: Program) -> None:
     exact: dict[Tensor, None] = {}
 
     def is_plain(op: Tensor) -> bool:
-        spec = SPECS.get(op.op)
-        is_simple = spec and (spec.moves_only or spec.layout is Layout.ELEMENTWISE)
-        return bool(is_simple) and op.op != "pin" and op.scheme is None
+        return (is_move(op) or is_elementwise(op)) and op.op != "pin" and op.scheme is None
 
     pending = [(op.inputs[1], 0) for op in program.ops() if op.op == "gather"]
     seen = set()

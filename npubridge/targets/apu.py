@@ -126,7 +126,7 @@ _MDLA_2_WINDOWS = (
     Constraint(
         "MEAN",
         "a mean may span at most 2^18 positions",
-        lambda op: op.inputs[0].size // op.output.size <= 2**18,
+        lambda op: facts.reduced_count(op) <= 2**18,
     ),
 )
 

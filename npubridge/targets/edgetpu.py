@@ -58,10 +58,6 @@ def _growth(op: Operator) -> float:
     return max((new - less) / max(old - less, 1) for old, new in pairs)
 
 
-def _positions(op: Operator) -> int:
-    return op.inputs[0].size // op.output.size
-
-
 def _keeps_channels(op: Operator) -> bool:
     return op.inputs[0].shape[-1:] == op.output.shape[-1:]
 
@@ -144,7 +140,7 @@ _SIZES = (
     Constraint(
         "MEAN",
         f"a mean must span fewer than {_MEAN_REFUSED:,} positions",
-        lambda op: _positions(op) < _MEAN_REFUSED,
+        lambda op: facts.reduced_count(op) < _MEAN_REFUSED,
     ),
 )
 _AVOIDED = (
@@ -169,7 +165,7 @@ _AVOIDED = (
     Constraint(
         "MEAN",
         f"means are known to map up to {_MEAN_MAPPED:,} positions",
-        lambda op: _positions(op) <= _MEAN_MAPPED,
+        lambda op: facts.reduced_count(op) <= _MEAN_MAPPED,
         uncertain=True,
     ),
     # ultralytics/ultralytics #26847.

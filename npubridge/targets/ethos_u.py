@@ -118,7 +118,7 @@ _COMMON = (
     Constraint(
         "MEAN",
         "in int16, a mean may span 65,536 elements",
-        lambda op: op.output.dtype != "int16" or op.inputs[0].size // op.output.size <= 2**16,
+        lambda op: op.output.dtype != "int16" or facts.reduced_count(op) <= 2**16,
     ),
     Constraint(
         facts.POOLS,

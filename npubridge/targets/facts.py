@@ -43,6 +43,11 @@ def reduced_axes(op: Operator) -> set[int]:
     return {axis % op.inputs[0].rank for axis in ints(op, 1)}
 
 
+def reduced_count(op: Operator) -> int:
+    """How many elements a reduction combines into one."""
+    return op.inputs[0].size // op.output.size
+
+
 def strides(op: Operator) -> Shape:
     return op.options["strideH"], op.options["strideW"]
 

@@ -9,7 +9,17 @@ from npubridge.ir.ops import elementwise, linear, movement, reductions, spatial
 from npubridge.ir.ops.spec import SPECS, Builtin, Layout, Scales
 from npubridge.ir.tensor import Array, Tensor
 
-__all__ = ["SPECS", "Builtin", "Layout", "Scales", "encode", "evaluate", "is_weighted"]
+__all__ = [
+    "SPECS",
+    "Builtin",
+    "Layout",
+    "Scales",
+    "encode",
+    "evaluate",
+    "is_elementwise",
+    "is_move",
+    "is_weighted",
+]
 _FAMILIES = (elementwise, linear, movement, reductions, spatial)
 
 
@@ -30,3 +40,11 @@ def encode(op: Tensor) -> Builtin:
 
 def is_weighted(tensor: Tensor) -> bool:
     return tensor.op in SPECS and SPECS[tensor.op].scales is Scales.WEIGHTED
+
+
+def is_move(tensor: Tensor) -> bool:
+    return tensor.op in SPECS and SPECS[tensor.op].moves_only
+
+
+def is_elementwise(tensor: Tensor) -> bool:
+    return tensor.op in SPECS and SPECS[tensor.op].layout is Layout.ELEMENTWISE
