@@ -1,6 +1,8 @@
 """Ops that are computed from the positions of elements."""
 
 import math
+from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 
@@ -28,3 +30,10 @@ def arange(
     else:
         count = -((first - last) // step)
     return b.add(b.mul(b.cast(positions(b, max(0, count)), start.dtype), step), first)
+
+
+def flat_places(b: Builder, coordinates: Sequence[Tensor], extents: Sequence[int]) -> Tensor:
+    """Positions in the leading axes once these are merged, from the coordinates along each."""
+    merged = extents[: len(coordinates)]
+    terms = [b.mul(c, math.prod(merged[axis + 1 :])) for axis, c in enumerate(coordinates)]
+    return reduce(b.add, sorted(terms, key=lambda term: not term.is_constant))

@@ -1,15 +1,13 @@
 """Ops that read elements by index."""
 
 import math
-from collections.abc import Sequence
-from functools import reduce
 
 import numpy as np
 
-from npubridge.converters.common.indexing import trilu
+from npubridge.converters.common.indexing import flat_places, trilu
 from npubridge.converters.common.operands import number, positions
 from npubridge.converters.onnx.operands import onnx_op
-from npubridge.ir.arranger import MAX_INDICES, Ints, positive_axis
+from npubridge.ir.arranger import MAX_INDICES, positive_axis
 from npubridge.ir.builder import Builder
 from npubridge.ir.emitter import check_size
 from npubridge.ir.ops.spec import require
@@ -67,12 +65,6 @@ def from_start(b: Builder, indices: Tensor, extent: int) -> Tensor:
     return b.binary("floor_mod", narrow, extent)
 
 
-def _flat(b: Builder, coordinates: Sequence[Tensor], extents: Ints) -> Tensor:
-    """Positions in the flattened axes, from one tensor of coordinates for each."""
-    terms = [b.mul(c, math.prod(extents[axis + 1 :])) for axis, c in enumerate(coordinates)]
-    return reduce(b.add, sorted(terms, key=lambda term: not term.is_constant))
-
-
 def element_places(b: Builder, x: Tensor, indices: Tensor, axis: int) -> Tensor:
     axis = positive_axis(axis, x.rank)
     fits = indices.rank == x.rank and all(
@@ -83,7 +75,7 @@ def element_places(b: Builder, x: Tensor, indices: Tensor, axis: int) -> Tensor:
         from_start(b, indices, x.shape[axis]) if other == axis else positions(b, n, other, x.rank)
         for other, n in enumerate(indices.shape)
     ]
-    return _flat(b, coordinates, x.shape)
+    return flat_places(b, coordinates, x.shape)
 
 
 def rows_and_places(b: Builder, x: Tensor, indices: Tensor, batch: int) -> tuple[Tensor, Tensor]:
@@ -99,4 +91,4 @@ def rows_and_places(b: Builder, x: Tensor, indices: Tensor, batch: int) -> tuple
         for axis, extent in enumerate(extents)
     ]
     rows = b.reshape(x, (math.prod(extents), *x.shape[len(extents) :]))
-    return rows, _flat(b, coordinates, extents)
+    return rows, flat_places(b, coordinates, extents)

@@ -3,8 +3,8 @@
 import math
 
 from npubridge.converters.common import geometry
+from npubridge.converters.common.quantized_values import through_float
 from npubridge.converters.onnx.operands import onnx_op, window_pads
-from npubridge.converters.onnx.quantized_values import through_float
 from npubridge.errors import ConversionError
 from npubridge.ir.arranger import Ints
 from npubridge.ir.builder import Builder

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from npubridge.converters.onnx import activations, dynamic, linear, pooling, quantized_values
+from npubridge.converters.common import quantized_values
+from npubridge.converters.onnx import activations, dynamic, linear, pooling
 from npubridge.converters.onnx.operands import onnx_op, onnxruntime_op
 from npubridge.errors import ConversionError
 from npubridge.frontend.graph import Node

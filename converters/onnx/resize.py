@@ -6,9 +6,9 @@ import numpy as np
 
 from npubridge.converters.common import resizing
 from npubridge.converters.common.operands import ints, one_of
+from npubridge.converters.common.quantized_values import through_float
 from npubridge.converters.common.sampling import grid_sample
 from npubridge.converters.onnx.operands import onnx_op
-from npubridge.converters.onnx.quantized_values import through_float
 from npubridge.frontend.graph import Node
 from npubridge.ir.arranger import Ints, positive_axis
 from npubridge.ir.builder import Builder

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from npubridge.converters.common import arithmetic
-from npubridge.converters.onnx import quantized_values
+from npubridge.converters.common import arithmetic, quantized_values
 from npubridge.converters.tflite.options import activated, tflite_op
 from npubridge.frontend.graph import Node
 from npubridge.ir.builder import Builder

@@ -1,10 +1,10 @@
 """Slices, and ops that read or write elements by index."""
 
 import math
-from functools import reduce
 
 import numpy as np
 
+from npubridge.converters.common.indexing import flat_places
 from npubridge.converters.common.operands import ints, number, positions
 from npubridge.converters.tflite.options import tflite_op
 from npubridge.ir.arranger import Ints, positive_axis
@@ -104,7 +104,7 @@ def scatter_nd(b: Builder, indices: Tensor, updates: Tensor, shape: Tensor) -> T
     """Each row of the result is the sum of the updates that point to it."""
     extents = ints(shape)
     coordinates = _coordinates(b, indices, extents)
-    places = b.reshape(_flat(b, coordinates, extents), (1, -1, 1))
+    places = b.reshape(flat_places(b, coordinates, extents), (1, -1, 1))
     hits = b.binary("equal", positions(b, math.prod(extents[: len(coordinates)]), 0, 3), places)
     rows = b.reshape(updates, (1, places.size, -1))
     return b.reshape(b.reduce("sum", b.where(hits, rows, 0), [1]), extents)
@@ -153,12 +153,6 @@ def _coordinates(b: Builder, indices: Tensor, extents: Ints) -> list[Tensor]:
     return [b.take(_as_int32(b, indices), axis, -1) for axis in range(indices.shape[-1])]
 
 
-def _flat(b: Builder, coordinates: list[Tensor], extents: Ints) -> Tensor:
-    """Positions in the leading axes, once these are merged."""
-    merged = extents[: len(coordinates)]
-    return reduce(b.add, [b.mul(c, math.prod(merged[i + 1 :])) for i, c in enumerate(coordinates)])
-
-
 def _at(b: Builder, x: Tensor, coordinates: list[Tensor]) -> Tensor:
     rows = b.reshape(x, (-1, *x.shape[len(coordinates) :]))
-    return b.take(rows, _flat(b, coordinates, x.shape), 0)
+    return b.take(rows, flat_places(b, coordinates, x.shape), 0)

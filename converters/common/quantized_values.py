@@ -1,4 +1,4 @@
-"""Tensors of quantized values, as quantized ONNX models pass them between ops.
+"""Tensors of quantized values, as quantized models pass them between ops.
 
 They are built as what they are, integers computed from a real tensor that has the source's scale,
 so whatever reads them is exact. Decoding then looks through the ops that only moved them, and
