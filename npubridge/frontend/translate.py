@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from npubridge import limits
-from npubridge.errors import ConversionError, UnsupportedNodesError
+from npubridge.errors import ConversionError
 from npubridge.frontend.graph import Declaration, Graph
 from npubridge.frontend.sweep import TYPES, Sweep
 from npubridge.ir.emitter import check_size
@@ -60,7 +60,7 @@ def translate(
     for node in sweep.nodes:
         sweep.add_node(node)
     if sweep.causes:
-        raise UnsupportedNodesError(_refusal(sweep), sweep.causes)
+        raise ConversionError(_refusal(sweep))
     results = {name: sweep.values[name] for name in sweep.outputs}
     for name, tensor in results.items():
         if not tensor.size:

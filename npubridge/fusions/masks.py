@@ -66,10 +66,6 @@ def masks_by_input(program: Program) -> dict[str, list[Tensor]]:
     return {name: list(dict.fromkeys(masks)) for name, masks in found.items()}
 
 
-def mask_inputs(program: Program) -> set[str]:
-    return set(masks_by_input(program))
-
-
 def _lowest(x: Tensor, depth: int = _LOOK) -> Array:
     """How low a mask can make x, by element where that is known. Computed scores count as zero."""
     if x.is_constant:

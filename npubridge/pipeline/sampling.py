@@ -9,7 +9,7 @@ import numpy as np
 from npubridge.errors import ConversionError
 from npubridge.frontend.graph import Graph
 from npubridge.frontend.readers.tflite import TFLiteGraph
-from npubridge.fusions.masks import mask_inputs
+from npubridge.fusions.masks import masks_by_input
 from npubridge.ir.interpret import interpret
 from npubridge.ir.program import Program
 from npubridge.ir.tensor import Array
@@ -136,7 +136,7 @@ def sample_warnings(
         yield f"Only {count} calibration samples are too few for sound ranges. Use about 100."
     if len(feeds) > 1 and all(all(map(np.array_equal, feeds[0], feed)) for feed in feeds):
         yield "The calibration samples are all the same. Use about 100 different, real inputs."
-    masks = mask_inputs(model.source)
+    masks = masks_by_input(model.source)
     for index, port in enumerate(model.inputs.values()):
         is_data = port.source_dtype == "float32" and not port.state and port.name not in masks
         if (
