@@ -1,4 +1,4 @@
-"""Convert ONNX and Paddle models into quantized NHWC .tflite files for NPUs.
+"""Convert ONNX, PyTorch, Paddle and TFLite models into quantized NHWC .tflite files for NPUs.
 
 The names in __all__ are the whole public API. They load on first use, so `--help` is instant.
 """

@@ -14,6 +14,7 @@ from npubridge.ir.interpret import interpret
 from npubridge.ir.program import Program
 from npubridge.ir.tensor import Array, Tensor
 from npubridge.quantize.store import Store
+from npubridge.report.text import counted
 
 _PADDED_FEEDS = 12
 _HIDING = 50.0  # a score that is lowered by this much has no weight left
@@ -43,7 +44,7 @@ def with_padded_feeds(program: Program, store: Store, notes: list[str]) -> Store
         )
         notes.append(
             f"All samples give the same mask from {name!r}, so calibration added "
-            f"{len(feeds)} that are padded. Real padded samples would be better."
+            f"{counted(len(feeds), 'padded sample')}. Real ones would be better."
         )
     return store
 

@@ -9,7 +9,7 @@ from npubridge.pipeline.prepare import Prepared
 from npubridge.pipeline.vendor import can_measure_memory, measure_memory
 from npubridge.report import Report, fit
 from npubridge.report.entries import op_entries, port_entry, rule_entries
-from npubridge.report.text import fallbacks
+from npubridge.report.text import counted, fallbacks
 from npubridge.targets.finishing import finished
 from npubridge.targets.partition import partition
 from npubridge.tflite.model import FileModel
@@ -88,6 +88,6 @@ def placement_report(
         memory=memory,
     )
     if options.strict and report.cpu_ops:
-        heading = f"strict mode: {len(report.cpu_ops)} ops would leave {target.name}:"
+        heading = f"strict mode: {counted(len(report.cpu_ops), 'op')} would leave {target.name}:"
         raise ConversionError("\n".join([heading, *fallbacks(report.cpu_ops, None)]))
     return report

@@ -15,6 +15,7 @@ from npubridge.ir.program import Program
 from npubridge.ir.tensor import Array
 from npubridge.pipeline.options import Options
 from npubridge.quantize.taps import Feed
+from npubridge.report.text import counted
 from npubridge.samples.batches import peek
 from npubridge.samples.feeds import InputSpec, Samples, read_samples
 from npubridge.samples.shapes import glimpses, is_image_folder
@@ -133,7 +134,7 @@ def sample_warnings(
     batch = min((port.source_shape[:1] or (1,))[0] for port in model.inputs.values())
     count *= batch
     if count < _ENOUGH_SAMPLES:
-        yield f"Only {count} calibration samples are too few for sound ranges. Use about 100."
+        yield f"Calibration had {counted(count, 'sample')}, too few for good ranges. Use about 100."
     if len(feeds) > 1 and all(all(map(np.array_equal, feeds[0], feed)) for feed in feeds):
         yield "The calibration samples are all the same. Use about 100 different, real inputs."
     masks = masks_by_input(model.source)

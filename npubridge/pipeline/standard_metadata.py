@@ -10,6 +10,7 @@ from npubridge.frontend.readers.tflite import TFLiteGraph
 from npubridge.ir.tensor import Tensor
 from npubridge.layout.boundary import Port
 from npubridge.pipeline.options import Options
+from npubridge.report.text import counted
 from npubridge.tflite import model_metadata as standard
 from npubridge.tflite.model import FileModel
 from npubridge.tflite.model_metadata import ModelMetadata, Table
@@ -22,8 +23,9 @@ def check_labels(options: Options, inputs: Ports, outputs: Ports) -> None:
     if options.labels and not _labelled(options, inputs, outputs):
         shapes = {name: list(port.source_shape) for name, port in outputs.items()}
         raise ConversionError(
-            f"`labels` has {len(options.labels)} names, but no output has that many classes: the "
-            f"shapes are {shapes}. Give one name for each class, a background class included."
+            f"`labels` has {counted(len(options.labels), 'name')}, but no output has that many "
+            f"classes: the shapes are {shapes}. Give one name for each class, a background class "
+            "included."
         )
 
 

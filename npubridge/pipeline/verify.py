@@ -61,7 +61,7 @@ def measured_outputs(
         own(samples[0].feed)
         own = _runner(Session(content, "xnnpack", file), report)
     parts = list(unlike_parts(decision.model, samples))
-    copy = _unseeing(decision, report)
+    copy = _held_out_runner(decision, report)
     if copy is None:
         return _entries(report, _errors(parts, samples, (own(each.feed) for each in samples)))
     results = [copy(each.feed) for each in samples]
@@ -80,7 +80,7 @@ def over_sequence(
 ) -> tuple[tuple[PortEntry, ...], int]:
     """The errors when the file and the source each run on their own state, and the frames run."""
     model = decision.model
-    run = _unseeing(decision, report) or _runner(Session(content), report)
+    run = _held_out_runner(decision, report) or _runner(Session(content), report)
     count = min(len(store), max(16, int(_SEQUENCE_WORK / work(model.source))))
     frames = replace(store, offsets=store.offsets[:count])
     wanted = [
@@ -104,7 +104,7 @@ def _runner(session: Session, report: Report) -> Run:
     return lambda feed: run_real(session, report, feed)
 
 
-def _unseeing(decision: Decision, report: Report) -> Run | None:
+def _held_out_runner(decision: Decision, report: Report) -> Run | None:
     """Runs a copy of the file whose ranges leave out the held-out samples."""
     model = decision.model
     if decision.unseeing is None or not model.kernels.quantized:

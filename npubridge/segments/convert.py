@@ -18,6 +18,7 @@ from npubridge.pipeline.open_axes import with_open_axes_fixed
 from npubridge.pipeline.options import Options, names
 from npubridge.pipeline.sampling import read_frames, with_own_state
 from npubridge.pipeline.schemes import Selector
+from npubridge.report.text import counted
 from npubridge.samples.batches import peek
 from npubridge.samples.feeds import InputSpec, Samples, is_random
 from npubridge.segments.chain import Segment, Segments, TfliteSegment, run_segment
@@ -66,8 +67,9 @@ def convert_segments(
     files = [part for part in parts if isinstance(part, Graph)]
     if options.labels and not any(_has_classes(part, sweep, options) for part in files):
         raise ConversionError(
-            f"`labels` has {len(options.labels)} names, but no .tflite segment gives an output of "
-            "the model with that many classes. Leave `labels` out, or check their number."
+            f"`labels` has {counted(len(options.labels), 'name')}, but no .tflite segment gives "
+            "an output of the model with that many classes. Leave `labels` out, or check their "
+            "number."
         )
     last_file = max(index for index, part in enumerate(parts) if isinstance(part, Graph))
     feeds: Iterable[Mapping[str, Any]] | None = None

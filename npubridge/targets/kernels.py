@@ -92,7 +92,7 @@ class Kernels:
         refusal = self.target._refusal(_probe(op, dtype))
         return refusal is None or refusal.uncertain
 
-    def spoils_file(self, op: Tensor) -> bool:
+    def fails_compiler(self, op: Tensor) -> bool:
         """Whether the target's compiler would reject the file even with the op on the CPU."""
         return SPECS[op.op].encode is not None and op.op != "clip" and self._cannot_run(op, FLOAT)
 

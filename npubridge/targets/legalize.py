@@ -73,7 +73,7 @@ class _Judge:
         return [for_integer_ops(each, self.kernels) for each in rules]
 
     def is_unusable_in_float(self, op: Tensor) -> bool:
-        return not self.kernels.is_integer(op) and self.kernels.spoils_file(op)
+        return not self.kernels.is_integer(op) and self.kernels.fails_compiler(op)
 
     def where_refused(self, rule: Rule, late: bool = False) -> Rule:
         """The rule, for ops that the target refuses, and only if the target accepts the result."""
@@ -96,8 +96,8 @@ class _Judge:
             new = rule.function(b, op) if applies(op) else None
             if new is None or self._resolves(op, new, depth):
                 return new
-            spoils = self.kernels.spoils_file
-            if depth and spoils(op) and not any(map(spoils, _new_ops(op, new))):
+            fails = self.kernels.fails_compiler
+            if depth and fails(op) and not any(map(fails, _new_ops(op, new))):
                 return new
             # A fusion is no loss where the op that it joins is refused anyway.
             joins_refused = rule is clamps.fuse_activation and not self._fits(op.inputs[0])

@@ -66,7 +66,7 @@ def _placed(
     for rank, turn in enumerate(ranked):
         ops, refusal = subgraphs[turn], None
         if len(ops) < min_size:
-            reason = f"its subgraph has {len(ops)} ops, fewer than the {min_size} asked for"
+            reason = f"its subgraph has only {len(ops)} of the {min_size} ops asked for"
             refusal = Refusal(reason, "Lower `min_subgraph_size`.")
         elif target.max_subgraphs is not None and rank >= target.max_subgraphs:
             reason = f"{target.name} runs only the {target.max_subgraphs} largest subgraphs"

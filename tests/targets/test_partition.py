@@ -110,7 +110,7 @@ def test_integers_between_cpu_ops_do_not_open_a_subgraph():
 def test_min_subgraph_size():
     result = convert(chain(16, 16), min_subgraph_size=2)
     assert places(result) == [None] * 3
-    assert "fewer than the 2" in result.report.ops[0].reason
+    assert "only 1 of the 2 ops" in result.report.ops[0].reason
 
 
 def test_strict_names_what_would_leave():

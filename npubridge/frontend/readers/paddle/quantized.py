@@ -29,7 +29,7 @@ CHANNEL_AXES = {
     **dict.fromkeys(("conv2d", "depthwise_conv2d", "conv3d"), 0),
     **dict.fromkeys(("conv2d_transpose", "mul", "matmul", "fc"), 1),
 }
-_LARGEST_CODE = 127
+_INT8_MAX = 127
 
 
 def use_real_values(model: Model) -> None:
@@ -47,7 +47,7 @@ def use_real_values(model: Model) -> None:
         elif source.op_type in CHANNEL_AXES and uses[operand(node, 0)] == 1:
             quantizer = producers.get(operand(source, 0))
             if quantizer is not None and quantizer.op_type in QUANTIZERS:
-                edits |= _thawed(model, quantizer, source, node)
+                edits |= _real_product(model, quantizer, source, node)
     model.nodes = [new for node in model.nodes for new in edits.get(node, [node])]
 
 
@@ -124,7 +124,7 @@ def _joined_pair(model: Model, quantizer: Node, dequantizer: Node) -> dict[Node,
             given.get("qmax") == quantizer.attributes.get("qmax")
         )
     else:
-        same_values = bits == 8 and given.get("max_range") == _LARGEST_CODE
+        same_values = bits == 8 and given.get("max_range") == _INT8_MAX
     if (
         same_values
         and threshold is not None
@@ -136,7 +136,7 @@ def _joined_pair(model: Model, quantizer: Node, dequantizer: Node) -> dict[Node,
     return {}
 
 
-def _thawed(
+def _real_product(
     model: Model, quantizer: Node, product: Node, dequantizer: Node
 ) -> dict[Node, list[Node]]:
     """dequantize(product(quantize(x), w)) -> product(round(x), dequantize(w))."""
@@ -160,7 +160,7 @@ def _thawed(
     scales = dequantizer.inputs[1] if len(dequantizer.inputs) > 1 else ""
     max_range = dequantizer.attributes.get("max_range")
     if isinstance(scales, str) and isinstance(max_range, float) and max_range > 0:
-        input_scale, thresholds = scales, np.array(_LARGEST_CODE**2 / max_range)
+        input_scale, thresholds = scales, np.array(_INT8_MAX**2 / max_range)
     elif (
         isinstance(scales, tuple)
         and len(scales) == 2
