@@ -152,7 +152,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 
 def numbers(text: str) -> list[float]:
     try:
-        return [float(part) for part in text.split(",")]
+        return [float(part) for part in text.strip("[]() ").split(",")]
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} is not numbers separated by commas") from None
 
@@ -213,8 +213,12 @@ def _by_name(flag: str, entries: list[str]) -> dict[str, str]:
 
 def given_files(parsed: argparse.Namespace) -> list[str | Path | None]:
     """The paths that the flags of `add_model` read."""
-    values = [entry.rpartition("=")[2] for entry in parsed.constant]
-    return [parsed.model, *parsed.plugin, *values]
+    return [parsed.model, *parsed.plugin, *constant_files(parsed)]
+
+
+def constant_files(parsed: argparse.Namespace) -> list[str]:
+    """The values of --constant flags, any of which may be a path."""
+    return [entry.rpartition("=")[2] for entry in parsed.constant]
 
 
 def require_distinct(given: Iterable[str | Path | None], written: Iterable[Path]) -> None:

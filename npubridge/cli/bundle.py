@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from npubridge.cli.arguments import (
     add_constants,
     add_plugin,
+    constant_files,
     constants_of,
     load_plugins,
     numbers,
@@ -72,6 +73,12 @@ def add_source_options(parser: argparse.ArgumentParser) -> None:
     add_plugin(parser)
 
 
+def given_files(arguments: argparse.Namespace) -> list[str | Path | None]:
+    """The paths that the model, sample and source options read."""
+    named = (arguments.file, arguments.samples, arguments.compiled, arguments.source)
+    return [*named, *arguments.plugin, *constant_files(arguments)]
+
+
 def suite_from(arguments: argparse.Namespace) -> "Suite":
     from npubridge.validation.bundle import make_suite
 
@@ -100,9 +107,7 @@ def _run(arguments: argparse.Namespace) -> int:
     from npubridge.validation.bundle import pack
 
     output = Path(arguments.output)
-    given = (arguments.file, arguments.samples, arguments.compiled, arguments.source)
-    constants = [entry.rpartition("=")[2] for entry in arguments.constant]
-    require_distinct([*given, *arguments.plugin, *constants], [output])
+    require_distinct(given_files(arguments), [output])
     suite = suite_from(arguments)
     content = pack(suite)
     write_atomically(output, content)

@@ -81,6 +81,7 @@ def _write_model(parsed: argparse.Namespace, keywords: dict[str, Any]) -> tuple[
     from npubridge import convert_subgraph, get_target
     from npubridge.files import write_atomically
     from npubridge.pipeline.vendor import Compiler
+    from npubridge.report.text import counted
 
     compiler = None
     if parsed.compile:
@@ -95,7 +96,7 @@ def _write_model(parsed: argparse.Namespace, keywords: dict[str, Any]) -> tuple[
         compiled = compiler.output_for(parsed.output)
         files[compiled], report = compiler.compile(result.tflite, report, compiled)
     if parsed.strict and (found := report.compiler) and found.cpu_ops:
-        heading = f"strict mode: {found.compiler} leaves {found.cpu_ops} ops on the CPU:"
+        heading = f"strict mode: {found.compiler} leaves {counted(found.cpu_ops, 'op')} on the CPU:"
         raise ConversionError("\n  ".join([heading, *found.refusals]))
     # The model goes last, so that no other failure costs the older one.
     for path in parsed.report:

@@ -11,7 +11,9 @@ def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -
     summary = "list the op types that have a converter"
     parser = commands.add_parser("ops", help=summary, description=summary)
     parser.set_defaults(run=_run)
-    parser.add_argument("--framework", choices=("onnx", "paddle"), help="list only its ops")
+    parser.add_argument(
+        "--framework", choices=("onnx", "paddle", "tflite"), help="list only its ops"
+    )
     arguments.add_plugin(parser)
 
 

@@ -1,9 +1,11 @@
 """npubridge validate: the device runner, on the host."""
 
 import argparse
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from npubridge.cli.bundle import add_sample_options, add_source_options, suite_from
+from npubridge.cli.arguments import require_distinct
+from npubridge.cli.bundle import add_sample_options, add_source_options, given_files, suite_from
 from npubridge.errors import ConversionError
 
 if TYPE_CHECKING:
@@ -30,6 +32,9 @@ def _run(command: argparse.Namespace) -> int:
     add_sample_options(parser, required=False)
     add_source_options(parser)
     arguments = parser.parse_intermixed_args(command.arguments)
+    if arguments.save_json:
+        given = [*given_files(arguments), arguments.arrays, arguments.delegate]
+        require_distinct(given, [Path(arguments.save_json)])
     if arguments.samples is not None:
         if arguments.arrays is not None:
             parser.error("give either NPZ or --samples")

@@ -43,9 +43,9 @@ class StoredArray:
                 )
             if min(self.shape, default=0) < 0 or not self.dtype.itemsize:
                 raise ValueError(f"its header states shape {self.shape} and type {self.dtype}")
-            needed = self._start + math.prod(self.shape) * self.dtype.itemsize
-            if size < needed:
-                raise ValueError(f"truncated: {size} of {needed} bytes")
+            self.end = self._start + math.prod(self.shape) * self.dtype.itemsize
+            if size < self.end:
+                raise ValueError(f"truncated: {size} of {self.end} bytes")
 
     def blocks(self, length: int) -> Iterator[np.ndarray]:
         """Yield consecutive slices of the first axis, each at most `length` long."""
@@ -80,13 +80,18 @@ class StoredArray:
         return np.frombuffer(data, self.dtype).reshape(shape)
 
 
-@contextmanager
-def open_npy(path: Path) -> Iterator[StoredArray]:
-    """Open the one array of a .npy file."""
+def read_npy(path: Path) -> Iterator[StoredArray]:
+    """Yield the array of a .npy file, or each in turn if `numpy.save` appended several."""
     with ExitStack() as opened:
         with _naming_damage(str(path)):
             stream = opened.enter_context(path.open("rb"))
-        yield StoredArray(stream, path.stat().st_size, str(path))
+        while True:
+            array = StoredArray(stream, path.stat().st_size, str(path))
+            yield array
+            stream.seek(array.end)
+            if stream.read(len(npy_format.MAGIC_PREFIX)) != npy_format.MAGIC_PREFIX:
+                return
+            stream.seek(array.end)
 
 
 @contextmanager

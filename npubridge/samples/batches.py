@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any
 
@@ -17,12 +17,21 @@ def is_stream(source: object) -> bool:
     return isinstance(source, Iterable) or bool(data and isinstance(source, data.Dataset))
 
 
+def items_of(source: Iterable[Any]) -> Iterator[Any]:
+    """The items of a stream. One `(x, y)` batch, as `next(iter(loader))` gives, is one item."""
+    if isinstance(source, list | tuple) and len(source) == 2:
+        x, y = (tuple(getattr(each, "shape", ())) for each in source)
+        if len(x) > 1 and y == x[:1]:
+            return iter([source])
+    return iter(source)
+
+
 def peek(source: Any) -> tuple[Any, Any]:
     """The start of the samples, which can be read many times, and all samples with that start."""
     if not is_stream(source):
         return source, source
     # One item only: a generator may refill the same array for the next.
-    items = iter(source)
+    items = items_of(source)
     first = list(islice(items, 1))
     return first, chain(first, items)
 

@@ -12,8 +12,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from npubridge.errors import ConversionError
-from npubridge.samples.array_files import StoredArray, open_npy, open_npz
-from npubridge.samples.batches import by_name, detached, is_stream, is_torch_tensor, only_input
+from npubridge.samples.array_files import StoredArray, open_npz, read_npy
+from npubridge.samples.batches import (
+    by_name,
+    detached,
+    is_stream,
+    is_torch_tensor,
+    items_of,
+    only_input,
+)
 from npubridge.samples.images import IMAGE_CHANNELS, read_images
 
 Samples: TypeAlias = ArrayLike | Mapping[str, ArrayLike] | Iterable[Any] | str | os.PathLike[str]
@@ -112,8 +119,7 @@ def stored_chunks(source: Any, inputs: int) -> Iterator[object]:
         if not os.path.exists(source):  # Unlike Path, this does not take "" for ".".
             raise ConversionError(f"The samples {os.fspath(source)!r} do not exist. {_FORMS}")
         if path.suffix.lower() == ".npy":
-            with open_npy(path) as array:
-                yield array
+            yield from read_npy(path)
         elif path.suffix.lower() == ".npz":
             with open_npz(path) as arrays:
                 # "arr_0" is what numpy.savez calls an array that was given no name.
@@ -123,7 +129,7 @@ def stored_chunks(source: Any, inputs: int) -> Iterator[object]:
     elif isinstance(source, Mapping) or hasattr(source, "__array__"):
         yield source
     elif is_stream(source):
-        yield from source
+        yield from items_of(source)
     else:
         raise ConversionError(f"Samples cannot be of type {type(source).__name__}. {_FORMS}")
 
@@ -156,6 +162,11 @@ def _arrays_by_input(chunk: object, inputs: Sequence[InputSpec]) -> list[np.ndar
 
 
 def as_array(name: str, value: object) -> np.ndarray | StoredArray:
+    if isinstance(value, str | os.PathLike):
+        raise ConversionError(
+            f"The samples for input {name!r} hold {os.fspath(value)!r} in place of an array. "
+            "Give arrays, or one path: that of a folder of images, a .npy or a .npz file."
+        )
     try:
         return value if isinstance(value, StoredArray) else np.asarray(detached(value))
     except (RuntimeError, TypeError, ValueError) as error:

@@ -45,15 +45,15 @@ def read_images(
 
     Images are stretched to the input's size. `mean` and `std` are in the model's channel order.
     """
-    channels_first = _has_channels_first(name, shape)
-    height, width, channels = (*shape[2:], shape[1]) if channels_first else shape[1:]
-    offset, divisor = _normalisation(mean, std, channels)
     paths = list(image_paths(folder, visited=set()))
     if not paths:
         raise ConversionError(
             f"{folder} holds no images ({', '.join(_SUFFIXES)}). "
             "Give a folder of images, or the path of one .npy or .npz file."
         )
+    channels_first = _has_channels_first(name, shape)
+    height, width, channels = (*shape[2:], shape[1]) if channels_first else shape[1:]
+    offset, divisor = _normalisation(mean, std, channels)
     for path in paths:
         pixels = _read_pixels(path, height, width, channels)
         sample = ((pixels[..., ::-1] if bgr else pixels) - offset) / divisor
@@ -98,7 +98,7 @@ def _normalisation(
         raise ConversionError(f"std must be positive, but is {std}. {_USUAL_CHOICES}")
     if (divisor < 1).all() and ((offset > 0) & (offset < 1)).all():
         raise ConversionError(
-            f"mean {mean} and std {std} are for pixels in 0..1: multiply both by 255. "
+            f"mean {list(mean)} and std {list(std)} are for pixels in 0..1: multiply both by 255. "
             + _USUAL_CHOICES
         )
     return offset, divisor

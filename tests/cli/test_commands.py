@@ -56,10 +56,28 @@ def npubridge(line, **environment):
             },
         ),
         ("--cpu gate --keep-float Conv", {"cpu": ["gate"], "keep_float": ["Conv"]}),
+        (
+            "-t xnnpack --precision mixed --mixed-precision-db 45 --op-precision g*=float32",
+            {
+                "target": "xnnpack",
+                "precision": "mixed",
+                "mixed_precision_db": 45,
+                "op_precision": {"g*": "float32"},
+            },
+        ),
+        (
+            "-t ethos-u --weight-bits 4 --sram-budget 1K --split-outputs",
+            {"target": "ethos-u", "weight_bits": 4, "sram_budget": 1024, "split_outputs": True},
+        ),
+        (
+            "--labels labels.txt --mean [1,2,3] --std (50) --bgr",
+            {"labels": list("abcd"), "mean": [1, 2, 3], "std": 50, "bgr": True},
+        ),
     ],
-    ids=["defaults", "edge", "placement"],
+    ids=["defaults", "edge", "placement", "mixed", "small", "labels"],
 )
 def test_convert_mirrors_the_function(cli, convert, folder, flags, keywords):
+    (folder / "labels.txt").write_text("a\nb\nc\nd\n")
     finished = cli(f"{convert} --report r.json --report r.html {flags}")
     shapes = {"image": (1, 3, 6, 8)}
     result = convert_subgraph("net.onnx", calibration="samples.npy", shapes=shapes, **keywords)

@@ -38,6 +38,17 @@ def test_an_output_may_not_name_any_input(cli, folder, flags, path):
     assert "would replace" in finished.err
 
 
+@pytest.mark.parametrize("path", ["out.tflite", "samples.npy", "net.onnx"])
+def test_a_validation_report_may_not_name_any_input(cli, convert, path):
+    cli(f"{convert} --effort fast")
+    before = Path(path).read_bytes()
+    finished = cli(
+        f"validate out.tflite --samples samples.npy --source net.onnx --save-json {path}"
+    )
+    assert (finished.status, Path(path).read_bytes()) == (2, before)
+    assert "would replace" in finished.err
+
+
 def test_an_unwritable_folder_is_refused_before_the_work(cli, convert, monkeypatch):
     def refuse(**_):
         raise PermissionError(13, "Permission denied")

@@ -46,6 +46,13 @@ def saved(save, path, *arrays, **named):
     return path
 
 
+def appended(path, arrays):
+    with path.open("wb") as file:
+        for array in arrays:
+            np.save(file, array)
+    return path
+
+
 FORMS = {
     "array": lambda x, _: x,
     "array with batch axis": lambda x, _: x[:, None],
@@ -61,6 +68,8 @@ FORMS = {
     "npy": lambda x, folder: str(saved(np.save, folder / "größe 1.npy", x)),
     "big-endian npy": lambda x, folder: saved(np.save, folder / "a.npy", x.astype(">f8")),
     "column-major npy": lambda x, folder: saved(np.save, folder / "a.npy", np.asfortranarray(x)),
+    "appended npy": lambda x, folder: appended(folder / "a.npy", [x[0], x[1:4], *x[4:, None]]),
+    "one batch with its labels": lambda x, _: [x, np.arange(len(x))],
     "npz": lambda x, folder: saved(np.savez, folder / "a.npz", x=x[:, None]),
     "unnamed npz": lambda x, folder: saved(np.savez_compressed, folder / "a.npz", x),
 }
@@ -166,6 +175,7 @@ def test_random_samples_are_seeded_and_integers_are_zero():
         ({"y": ramp(1, 2)}, [spec(1, 2)], "'x' is missing, 'y' is not an input"),
         (ramp(1, 2), [spec(1, 2), spec(1, 2, name="y")], "only one input"),
         ({"x": ramp(3, 2), "y": ramp(4, 2)}, [spec(2, 2), spec(2, 2, name="y")], "different num"),
+        (["a.png", "b.png"], [spec(1, 2)], "'a.png' in place of an array"),
     ],
 )
 def test_bad_samples_are_refused(source, inputs, message):
@@ -353,12 +363,19 @@ def test_a_folder_is_walked_in_order_past_stray_files(tmp_path):
         ((1, 3, 4, 3), RAW, "could be NCHW or NHWC"),
         ((1, 8, 4, 5), RAW, "1 or 3 channels"),
         ((1, 60), RAW, "1 or 3 channels"),
-        ((1, 3, 4, 5), RAW, "holds no images"),
     ],
 )
 def test_a_folder_is_never_guessed_at(shape, options, message, tmp_path):
+    Image.new("RGB", (5, 4)).save(tmp_path / "a.png")
     with pytest.raises(ConversionError, match=message):
         read(tmp_path, spec(*shape), **options)
+
+
+@pytest.mark.parametrize("shape", [(1, 3, 4, 5), (1, 60)])
+def test_a_folder_of_arrays_is_not_taken_for_images(shape, tmp_path):
+    np.save(tmp_path / "0.npy", ramp(*shape))
+    with pytest.raises(ConversionError, match=r"holds no images.*one \.npy"):
+        read(tmp_path, spec(*shape))
 
 
 @pytest.mark.parametrize("length", [0, 20, 200])

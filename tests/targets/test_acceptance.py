@@ -131,3 +131,11 @@ def test_precision_that_the_target_lacks_is_refused():
     net = Net()
     with pytest.raises(ConversionError, match=r"edgetpu does not run float32.*int8"):
         exact(net.model(net.Relu(net.input(1, 8))), "edgetpu")
+
+
+@pytest.mark.parametrize(("target", "keeps_scale"), [("apu", False), ("apu-legacy", True)])
+def test_a_mean_has_its_inputs_scale_only_for_nnapi(target, keeps_scale):
+    net = Net()
+    result = on_npu(net.model(net.GlobalAveragePool(net.input(1, 8, 3, 4))), target)
+    ((x, y),) = ((ins[0], outs[0]) for name, _, ins, outs in operators(result) if name == "MEAN")
+    assert (x.quantization.scale[0] == y.quantization.scale[0]) == keeps_scale
