@@ -9,12 +9,13 @@ import numpy as np
 from npubridge.balance.structure import attentions, is_hidden
 from npubridge.fusions.masks import MASKING
 from npubridge.ir.builder import Builder
+from npubridge.ir.interpret import work
 from npubridge.ir.program import Program
 from npubridge.ir.rewrite import Journal
 from npubridge.ir.tensor import Array, Tensor
 from npubridge.quantize.realize import Realized
 from npubridge.quantize.recipe import Recipe
-from npubridge.quantize.sensitivity import backward_passes, work
+from npubridge.quantize.sensitivity import backward_passes
 from npubridge.quantize.store import Store
 from npubridge.quantize.taps import run_taps
 from npubridge.targets.kernels import FLOAT, Kernels

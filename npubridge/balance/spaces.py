@@ -42,7 +42,7 @@ def carriers(op: Tensor) -> list[Tensor] | None:
     return wide if passes else None
 
 
-def is_table(op: Tensor) -> bool:
+def is_lookup(op: Tensor) -> bool:
     """Whether an op looks rows up in a constant."""
     table = op.inputs[0] if op.op == "gather" else None
     return bool(table and table.is_constant and op.attrs["axis"] != table.rank - 1)
@@ -115,7 +115,7 @@ def _carries(op: Tensor, x: Tensor) -> bool:
 
 def _is_foreign(x: Tensor) -> bool:
     """Whether a tensor enters the stream from an op that cannot absorb a basis."""
-    return carriers(x) is None and not is_dense(x) and not is_table(x)
+    return carriers(x) is None and not is_dense(x) and not is_lookup(x)
 
 
 def _foreign_readers(x: Tensor, norms: Collection[Tensor]) -> list[Tensor]:

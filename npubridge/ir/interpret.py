@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from npubridge.ir.ops import evaluate
+from npubridge.ir.ops import SPECS, evaluate
 from npubridge.ir.program import Program
 from npubridge.ir.tensor import Array, Tensor
 
@@ -27,3 +27,8 @@ def interpret(program: Program, feed: Mapping[str, Array]) -> dict[str, Array]:
             if not uses[operand]:
                 del values[operand]
     return {name: value(tensor) for name, tensor in program.outputs.items()}
+
+
+def work(program: Program) -> int:
+    """About how long numpy needs for one run, in multiply-accumulates."""
+    return sum(SPECS[op.op].macs(op) + 50 * op.size + 10**5 for op in program.ops()) + 1

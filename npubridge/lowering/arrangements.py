@@ -16,6 +16,7 @@ from npubridge.layout.views import transposes
 from npubridge.lowering.basics import joined_runs
 
 _MAX_RUNS = 64
+_MAX_SLICED_EDGE = 16
 _MAX_SELECTED = 1024  # channels
 
 
@@ -68,10 +69,20 @@ def pad_as_addend(b: Builder, op: Tensor) -> Tensor | None:
 
 @rule("reflect")
 def reflect_as_takes(b: Builder, op: Tensor) -> Tensor:
-    """Mirror padding becomes slices and concats."""
+    """Mirror padding becomes slices and concats. A signal's long edges are reversed by products."""
     x = op.inputs[0]
-    for axis, pad in enumerate(op.attrs["pads"]):
-        x = b.take(x, np.pad(np.arange(x.shape[axis]), pad, "reflect"), axis)
+    for axis, (before, after) in enumerate(op.attrs["pads"]):
+        is_long = _MAX_SLICED_EDGE < max(before, after) <= _MAX_SELECTED
+        if is_long and axis == op.rank - 1 and op.dtype == "float32":
+            end = x.shape[axis] - 1
+            edges = range(1, 1 + before), range(end - after, end)
+            left, right = (
+                [b.matmul(b.take(x, each, axis), np.eye(len(each))[::-1])] if each else []
+                for each in edges
+            )
+            x = b.concat([*left, x, *right], axis)
+        else:
+            x = b.take(x, np.pad(np.arange(x.shape[axis]), (before, after), "reflect"), axis)
     return x
 
 

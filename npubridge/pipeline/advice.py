@@ -61,7 +61,7 @@ def _fixes(model: Prepared, options: Options, report: Report, has_layers: bool) 
     if options.weight_bits < 8:
         yield "weight_bits=8"
     if kernels.quantized or kernels.precision == "dynamic":
-        if report.calibration_samples < _ENOUGH_SAMPLES:
+        if report.calibration_samples * model.batch_size < _ENOUGH_SAMPLES:
             yield "more real samples"
         if options.effort == "fast":
             yield 'effort="balanced"'

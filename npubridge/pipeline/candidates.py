@@ -95,7 +95,8 @@ class Candidate:
         types = typing.planner().types
         found = calibrate(program, store, per_channel, keep)
         if limit_roots(program, types, found.seen):
-            found = calibrate(program, store, per_channel, keep)
+            # The expected results stay those of the model without the limits.
+            found = replace(found, seen=calibrate(program, store, per_channel, keep).seen)
         plain = ranges.observed_ranges(
             program, found.seen, ranges.demands(program, types, found.seen), {}
         )
@@ -112,7 +113,7 @@ class Candidate:
         """With the ranges of all samples."""
         return self.planner.recipe(self.calibration.seen, self.settings)
 
-    def unseeing(self, recipe: Recipe) -> Recipe:
+    def without_held_out(self, recipe: Recipe) -> Recipe:
         """The recipe with ranges that the held-out samples had no part in."""
         seen = self.calibration.seen.without_held_out()
         other = self.planner.recipe(seen, self.settings, recipe.factors)

@@ -3,19 +3,17 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from npubridge.ir.ops import is_weighted
 from npubridge.ir.tensor import Tensor
 from npubridge.pipeline.candidates import Typing
 from npubridge.quantize import formats
 from npubridge.quantize.dynamic import has_hybrid_kernel
 from npubridge.quantize.recipe import Format, Recipe
-from npubridge.quantize.sensitivity import sensitivity, work
+from npubridge.quantize.sensitivity import sensitivity
 from npubridge.quantize.taps import Feed
+from npubridge.report.text import counted
 from npubridge.targets.kernels import FLOAT
 
-_SENSITIVITY_WORK = 6e10
 _LARGE_CONSTANT = 2**14  # elements
 # The activations with which 4-bit weights save anything, by the target that others derive from.
 _STATIC_TYPES = {"xnnpack": ("int8",), "ethos-u": ("int8", "int16")}
@@ -51,8 +49,7 @@ def with_formats(typing: Typing, recipe: Recipe, feeds: Sequence[Feed]) -> Recip
             'int8 or "dynamic", and all layers on Ethos-U.'
         )
         return recipe
-    count = int(np.clip(_SENSITIVITY_WORK / work(program), 1, 25))
-    harm = sensitivity(program, recipe, feeds[:count]).weights if feeds else {}
+    harm = sensitivity(program, recipe, feeds).weights if feeds else {}
     # Large addends, such as position embeddings, are halved, and their bytes go to the weights.
     addends = [op for op in program.ops() if hybrid and _has_large_addend(op, recipe.types)]
     spare = 2 * sum(op.inputs[1].size for op in addends)
@@ -61,10 +58,11 @@ def with_formats(typing: Typing, recipe: Recipe, feeds: Sequence[Feed]) -> Recip
     saved = sum(formats.weights_of(op).size for op in narrow) // 2
     where = "of the file" if packed else "of flash once Vela has compressed them, by estimate"
     typing.notes.append(
-        f"{len(narrow)} of {len(choices)} layers have 4-bit weights, "
+        f"The file has 4-bit weights in {len(narrow)} of {counted(len(choices), 'layer')}, "
         f"which saves {saved:,} bytes {where}."
     )
-    return replace(recipe, formats={**recipe.formats, **chosen}, halved=set(addends))
+    halved = {*recipe.halved, *addends}
+    return replace(recipe, formats={**recipe.formats, **chosen}, halved=halved)
 
 
 def _has_large_addend(op: Tensor, types: Mapping[Tensor, str]) -> bool:

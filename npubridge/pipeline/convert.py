@@ -12,7 +12,7 @@ from npubridge.pipeline import recipes
 from npubridge.pipeline.advice import poor_outputs
 from npubridge.pipeline.metadata import serialize
 from npubridge.pipeline.options import Options
-from npubridge.pipeline.placement import adapted, placement_report, with_vela_memory
+from npubridge.pipeline.placement import placement_report, with_vela_memory
 from npubridge.pipeline.prepare import prepare
 from npubridge.pipeline.recipes import Decision
 from npubridge.pipeline.reference import by_source, made_up_feed, references, rule_errors
@@ -27,6 +27,7 @@ from npubridge.report import Report
 from npubridge.report.data import RuleEntry
 from npubridge.result import Result
 from npubridge.samples.feeds import Samples
+from npubridge.targets.finishing import finished
 
 _LAYER_SAMPLES = {"fast": 1, "balanced": 2, "best": 8}
 _INSPECTED_FEEDS = 8
@@ -38,7 +39,8 @@ def predict(graph: Graph, options: Options) -> Report:
     """Where each op would run, without samples and without a file."""
     model = prepare(graph, options)
     typed = Realized(model.program, recipes.with_stand_ins(model, options), model.inputs)
-    report = placement_report(model, options, adapted(typed.model(model.outputs), options), {})
+    file = finished(typed.model(model.outputs), options.target)
+    report = placement_report(model, options, file, {})
     inputs, outputs = (
         tuple(replace(port, scale=None, zero_point=None) for port in side)
         for side in (report.inputs, report.outputs)
@@ -55,7 +57,7 @@ def convert(graph: Graph, options: Options, samples: Samples | None) -> Result:
 def _converted(graph: Graph, options: Options, samples: Samples | None) -> Result:
     model = prepare(graph, options)
     if samples is None:
-        return _finished(recipes.from_source_scales(model, options), options, None)
+        return _written(recipes.from_source_scales(model, options), options, None)
     with tempfile.SpooledTemporaryFile(_SAMPLES_IN_MEMORY) as file:
         store = Store.of(file_feeds(model, options, samples), file, len(model.inputs))
         decision = recipes.from_samples(model, options, store)
@@ -65,17 +67,17 @@ def _converted(graph: Graph, options: Options, samples: Samples | None) -> Resul
             )
         elif model.kernels.quantized:
             few = list(store.some(_INSPECTED_FEEDS, _INSPECTED_FEEDS // 4))
-            decision.warnings += sample_warnings(model, options, len(store), few)
+            decision.warnings += sample_warnings(model, len(store), few)
         del model
-        return _finished(decision, options, store)
+        return _written(decision, options, store)
 
 
-def _finished(decision: Decision, options: Options, store: Store | None) -> Result:
+def _written(decision: Decision, options: Options, store: Store | None) -> Result:
     options.progress("Writing and verifying")
     model, found = decision.model, decision.calibration
     checks = references(model, found.checks) if found else [_made_up_sample(decision)]
     typed = Realized(model.program, decision.recipe, model.inputs)
-    file = adapted(typed.model(model.outputs), options)
+    file = finished(typed.model(model.outputs), options.target)
     report = placement_report(model, options, file, _layer_errors(decision, typed, checks, options))
     content = serialize(model, options, file)
     outputs = measured_outputs(decision, content, file, report, checks)

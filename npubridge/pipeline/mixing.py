@@ -3,27 +3,25 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from npubridge.errors import ConversionError
-from npubridge.ir.ops import SPECS, Layout
+from npubridge.ir.ops import is_elementwise, is_move
 from npubridge.ir.tensor import QUANTIZED, Scheme, Tensor
 from npubridge.pipeline.candidates import Candidate
 from npubridge.pipeline.options import Options
 from npubridge.pipeline.prepare import lowered
 from npubridge.quantize.recipe import Recipe, Step
-from npubridge.quantize.sensitivity import sensitivity, work
+from npubridge.quantize.sensitivity import sensitivity
 from npubridge.quantize.store import Store
 from npubridge.quantize.widths import Plan, Side, gain_db, plans
+from npubridge.report.text import counted
 from npubridge.targets.kernels import FLOAT
 
 Fit = Callable[[Candidate], tuple[Recipe, list[Step]]]
-_SENSITIVITY_WORK = 6e10
 _ENOUGH_DB = 35.0  # without a budget, no time is spent to pass this
 _DB_FOR_DOUBLE_TIME = 12.0  # what a plan must gain, without a budget
 _MARGIN_DB = 0.5
 _MAX_CONFIRMED = 5
-_HOPE_DB = 3.0
+_FITTING_GAIN_DB = 3.0  # assumed until a plan has been measured
 _WORTHWHILE = 0.95
 _POOR_DB = 20.0  # below this, each dB counts twice
 _LOST_OVER_TIME_DB = 10.0  # where a state carries the error from frame to frame
@@ -64,7 +62,7 @@ def mixed(plain: Candidate, options: Options, store: Store, fit: Fit, notes: lis
     def confirmed(each: Candidate) -> Outcome:
         recipe, steps = fit(each)
         return Outcome(
-            each, recipe, steps, each.snr_db(checks, each.unseeing(recipe), cautious=True)
+            each, recipe, steps, each.snr_db(checks, each.without_held_out(recipe), cautious=True)
         )
 
     narrow = candidate({})
@@ -72,14 +70,15 @@ def mixed(plain: Candidate, options: Options, store: Store, fit: Fit, notes: lis
     if wide is None:
         if not on_cpu:
             notes.append(
-                f"{kernels.target.name} runs nothing wider than int8, and no op is on the CPU."
+                f"{kernels.target.name} runs nothing wider than {kernels.default}, and no op is on "
+                "the CPU."
             )
         return confirmed(candidate(on_cpu) if on_cpu else narrow)
     options.progress("Measuring each op's share of the error")
     ranked = _ranked(narrow, owners, on_cpu, wide, options.effort)
 
-    def outcome(raised: Collection[Scheme]) -> Outcome:
-        options.progress(f"Trying {len(raised)} ops in {wide}")
+    def outcome(raised: frozenset[Scheme]) -> Outcome:
+        options.progress(f"Trying {counted(len(raised), 'op')} in {wide}")
         precisions = dict.fromkeys(raised, wide) | on_cpu
         return confirmed(candidate(precisions) if precisions else narrow)
 
@@ -89,7 +88,7 @@ def mixed(plain: Candidate, options: Options, store: Store, fit: Fit, notes: lis
         plan = max(ranked, key=lambda each: _worth(each, ranked[0], plain_db - lost))
         raised, best = plan.raised, outcome(plan.raised)
         if raised and best.snr_db < plain_db + _MARGIN_DB:
-            raised, best = frozenset(), outcome(())
+            raised, best = frozenset(), outcome(frozenset())
     else:
         everything = Plan(frozenset(owners), 1e-15, float("inf"))
         # A plan that saves next to no time over raising everything is only less exact.
@@ -99,21 +98,22 @@ def mixed(plain: Candidate, options: Options, store: Store, fit: Fit, notes: lis
         raised, best = _within_budget([*ranked, everything], plain_db, budget, outcome)
     types = best.recipe.types
     count = sum(dtype == wide for op, dtype in types.items() if op.dtype == FLOAT)
-    notes.append(f"{count} of {len(types)} ops compute in {wide}.")
+    notes.append(f"{wide} is used in {count} of {counted(len(types), 'op')}.")
     step = Step("mixed precision", round(best.snr_db - plain_db, 2), bool(raised or on_cpu))
     return replace(best, steps=[*best.steps, step])
 
 
 def _is_free(op: Tensor) -> bool:
-    is_move = SPECS[op.op].moves_only and op.op != "concat"
-    return op.scheme is None and op.op != "pin" and not is_move and op.dtype == FLOAT
+    # A target may pad or reorder with a convolution, which rounds like any other.
+    computes = op.op in ("concat", "reflect", "take") or not is_move(op)
+    return op.scheme is None and op.op != "pin" and computes and op.dtype == FLOAT
 
 
 def _on_cpu(narrow: Candidate, owners: Collection[Scheme]) -> list[Scheme]:
     """The ops that leave the accelerator anyway, and so may be float. Tables stay small."""
     kernels, refused = narrow.model.kernels, dict[Scheme, bool]()
     for op in narrow.model.program.ops():
-        if op.scheme in owners and op.scheme and not SPECS[op.op].moves_only:
+        if op.scheme in owners and op.scheme and not is_move(op):
             is_refused = op.op != "gather" and not kernels.runs_in(op, narrow.planner.types[op])
             refused[op.scheme] = refused.get(op.scheme, True) and is_refused
     return [scheme for scheme, is_refused in refused.items() if is_refused]
@@ -128,14 +128,12 @@ def _ranked(
 ) -> list[Plan]:
     model, types = narrow.model, narrow.planner.types
     program, kernels = model.program, model.kernels
-    count = int(np.clip(_SENSITIVITY_WORK / work(program), 1, 25))
-    checks = narrow.calibration.checks[:count]
-    noise = sensitivity(program, narrow.recipe(), [each.feed for each in checks])
+    noise = sensitivity(program, narrow.recipe(), [each.feed for each in narrow.calibration.checks])
     if effort != "fast":
         noise.weights |= {op: share * _LEFT_BY_FITTING for op, share in noise.weights.items()}
     stays = {op for op in program.ops() if op.op == "pin" or not kernels.runs_in(op, wide)}
     # An activation without a wide kernel has a form of several ops that have one.
-    costly = {op for op in stays if op.op != "pin" and SPECS[op.op].layout is Layout.ELEMENTWISE}
+    costly = {op for op in stays if op.op != "pin" and is_elementwise(op)}
 
     def side_of(op: Tensor) -> Side:
         if op.op in ("input", "output"):
@@ -157,17 +155,19 @@ def _within_budget(
     ranked: Sequence[Plan],
     narrow_db: float,
     budget: float,
-    outcome: Callable[[Collection[Scheme]], Outcome],
+    outcome: Callable[[frozenset[Scheme]], Outcome],
 ) -> tuple[frozenset[Scheme], Outcome]:
     """The cheapest plan that meets the budget, or else the most exact one that was tried."""
     tried: dict[int, Outcome] = {}
     low, high = 0, len(ranked) - 2  # the plans that are still open; the last raises everything
     known, known_db = ranked[0], narrow_db
     while low <= high and len(tried) < _MAX_CONFIRMED:
-        # The last measurement corrects the estimates. Before any, the fitting's gain is unknown.
-        hope = 0.0 if tried else _HOPE_DB
+        # The last measurement corrects the estimates.
+        extra = 0.0 if tried else _FITTING_GAIN_DB
         enough = (
-            i for i in range(low, high + 1) if known_db + hope + gain_db(ranked[i], known) >= budget
+            i
+            for i in range(low, high + 1)
+            if known_db + extra + gain_db(ranked[i], known) >= budget
         )
         index = next(enough, None if any(t.snr_db >= budget for t in tried.values()) else high)
         if index is None:

@@ -10,7 +10,6 @@ from npubridge.pipeline.vendor import can_measure_memory, measure_memory
 from npubridge.report import Report, fit
 from npubridge.report.entries import op_entries, port_entry, rule_entries
 from npubridge.report.text import counted, fallbacks
-from npubridge.targets.finishing import finished
 from npubridge.targets.partition import partition
 from npubridge.tflite.model import FileModel
 
@@ -19,11 +18,6 @@ _RETYPED = {
     "int64": "TFLite Micro computes in 32 bits. Its values, and those made from it, must fit",
     "bool": "Vela cannot compile every bool input or output. It holds 0 or 1",
 }
-
-
-def adapted(file: FileModel, options: Options) -> FileModel:
-    """The file in the form that the target's compiler and runtime need."""
-    return finished(file, options.target)
 
 
 def with_vela_memory(report: Report, content: bytes, options: Options) -> Report:

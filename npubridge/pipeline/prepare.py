@@ -1,7 +1,6 @@
 """From a source graph to the float program that the file will mirror, op for op."""
 
 from collections.abc import Collection, Sequence
-from copy import copy
 from dataclasses import dataclass, replace
 
 from npubridge import fusions
@@ -36,6 +35,10 @@ class Prepared:
     graph: Graph
     whole_fusions: Journal  # those that made `whole`
     is_rebalanced: bool = False
+
+    @property
+    def batch_size(self) -> int:
+        return min((port.source_shape[:1] or (1,))[0] for port in self.inputs.values())
 
     def selects(self, wanted: Collection[str], sources: Sequence[str], operator: str) -> bool:
         """Whether some patterns mean an operator."""
@@ -92,9 +95,7 @@ def laid_out(program: Program, journal: Journal) -> Program:
 def lowered(model: Prepared, whole: Program, options: Options) -> Prepared:
     """The model with each op of an equal program lowered for its own scheme."""
     program, fused, rewritten = whole.copy()[0], model.whole_fusions.copy(), Journal()
-    # Verdicts are remembered by op, and would keep every earlier program in memory.
-    kernels = copy(model.kernels)
-    kernels._verdicts = {}
+    kernels = model.kernels.afresh()
     legalize(program, kernels, fused, rewritten)
     Selector(model.nodes).apply(program, options, lowered=True)
     return replace(

@@ -8,7 +8,7 @@ import numpy as np
 
 from npubridge.errors import ConversionError
 from npubridge.ir.bounds import clamped
-from npubridge.ir.ops import SPECS
+from npubridge.ir.ops import is_move
 from npubridge.ir.ops.linear import is_depthwise
 from npubridge.ir.tensor import QUANTIZED, Interval, Tensor
 from npubridge.pipeline.candidates import Candidate, Typing
@@ -29,6 +29,7 @@ from npubridge.quantize.precision import keeps_source_weights
 from npubridge.quantize.recipe import Recipe, Step
 from npubridge.quantize.search import Search
 from npubridge.quantize.store import Store
+from npubridge.report.text import counted
 from npubridge.targets.kernels import FLOAT
 
 _STAND_IN: Interval = (-4.0, 4.0)
@@ -47,7 +48,7 @@ class Decision:
     recipe: Recipe
     calibration: Calibration | None = None
     # The same but for ranges that the held-out samples had no part in.
-    unseeing: Recipe | None = None
+    check_recipe: Recipe | None = None
     steps: list[Step] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -58,7 +59,7 @@ def from_samples(model: Prepared, options: Options, store: Store) -> Decision:
     notes: list[str] = []
     steps: list[Step] = []
     effort, integer = options.effort, model.kernels.quantized
-    if len(store) * batch_size(model) < _MIN_SAMPLES or len(store) < 2:
+    if len(store) * model.batch_size < _MIN_SAMPLES or len(store) < 2:
         effort = "fast"
     store = with_padded_feeds(model.whole, store, notes) if integer else store
     best = Candidate.of(model, options, store, integer and effort != "fast")
@@ -72,14 +73,10 @@ def from_samples(model: Prepared, options: Options, store: Store) -> Decision:
         best, recipe, last_steps = outcome.candidate, outcome.recipe, outcome.steps
     else:
         recipe, last_steps = fit(best)
-    steps, unseeing = [*steps, *last_steps], best.unseeing(recipe)
+    steps, check_recipe = [*steps, *last_steps], best.without_held_out(recipe)
     warnings = [*_source_warnings(best.model), *best.typing.warnings]
     notes += best.typing.notes
-    return Decision(best.model, recipe, best.calibration, unseeing, steps, notes, warnings)
-
-
-def batch_size(model: Prepared) -> int:
-    return min((port.source_shape[:1] or (1,))[0] for port in model.inputs.values())
+    return Decision(best.model, recipe, best.calibration, check_recipe, steps, notes, warnings)
 
 
 def _searched(
@@ -186,8 +183,9 @@ def _source_warnings(model: Prepared) -> list[str]:
         lost := keeps_source_weights(model.program, precision).count(False)
     ):
         warnings.append(
-            f"{lost} ops have weights on a grid that {precision} cannot hold, so they are "
-            "rounded again. int8 keeps symmetric weights, and uint8 those with one scale."
+            f"The weights of {counted(lost, 'op')} are on a grid that {precision} cannot hold, so "
+            "they are rounded again. int8 keeps symmetric weights, and uint8 those with one "
+            "scale."
         )
     return warnings
 
@@ -205,7 +203,7 @@ def _is_inner(op: Tensor) -> bool:
     """Whether only ops of the same source node use the result."""
     users = op.readers
     for user in users:
-        if user.op in SPECS and SPECS[user.op].moves_only:
+        if is_move(user):
             users += [reader for reader in user.readers if reader not in users]
         elif not set(op.sources) & set(user.sources):
             return False

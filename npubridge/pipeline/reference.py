@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from npubridge import fusions
-from npubridge.ir.interpret import interpret
+from npubridge.ir.interpret import interpret, work
 from npubridge.ir.ops import SPECS, Layout, evaluate
 from npubridge.ir.program import Program, upstream
 from npubridge.ir.rewrite import Journal, Rule, rewrite
@@ -21,11 +21,6 @@ _WORK = 2e9
 _AGREES_DB = 70.0
 _DOUBTFUL_SAMPLES = 6
 _UNLIKE = 16.0  # parts of an output that differ this much are judged separately
-
-
-def work(program: Program) -> int:
-    """About how long numpy needs for one run, in multiply-accumulates."""
-    return sum(SPECS[op.op].macs(op) + 50 * op.size + 10**5 for op in program.ops()) + 1
 
 
 def by_source(model: Prepared, feed: Feed) -> Sample:

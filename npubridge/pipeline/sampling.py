@@ -127,12 +127,9 @@ def _is_flat(values: Array) -> bool:
     return bool(np.allclose(values, values.flat[0], rtol=1e-6, atol=0))
 
 
-def sample_warnings(
-    model: "Prepared", options: Options, count: int, feeds: Sequence[Feed]
-) -> Iterator[str]:
+def sample_warnings(model: "Prepared", count: int, feeds: Sequence[Feed]) -> Iterator[str]:
     """`count` feeds were read, of which these few were kept."""
-    batch = min((port.source_shape[:1] or (1,))[0] for port in model.inputs.values())
-    count *= batch
+    count *= model.batch_size
     if count < _ENOUGH_SAMPLES:
         yield f"Calibration had {counted(count, 'sample')}, too few for good ranges. Use about 100."
     if len(feeds) > 1 and all(all(map(np.array_equal, feeds[0], feed)) for feed in feeds):

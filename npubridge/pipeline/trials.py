@@ -129,7 +129,7 @@ def with_integer_scores(
         recipe = with_formats(
             Typing(each.model, replace(options, weight_bits=8)), each.recipe(), ()
         )
-        return each.snr_db(checks, each.unseeing(recipe))
+        return each.snr_db(checks, each.without_held_out(recipe))
 
     gain = score(faster) - score(plain)
     step = Step("attention scores in int8, for speed", round(gain, 2), gain > -_PRICE_OF_SPEED_DB)

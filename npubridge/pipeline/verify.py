@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from npubridge.ir.interpret import work
 from npubridge.ir.tensor import Array
 from npubridge.pipeline.prepare import Prepared
 from npubridge.pipeline.recipes import Decision
-from npubridge.pipeline.reference import by_source, compared, unlike_parts, work
+from npubridge.pipeline.reference import by_source, compared, unlike_parts
 from npubridge.quantize.calibrate import Sample
 from npubridge.quantize.measure import decibels, energy
 from npubridge.quantize.realize import Realized
@@ -107,9 +108,9 @@ def _runner(session: Session, report: Report) -> Run:
 def _held_out_runner(decision: Decision, report: Report) -> Run | None:
     """Runs a copy of the file whose ranges leave out the held-out samples."""
     model = decision.model
-    if decision.unseeing is None or not model.kernels.quantized:
+    if decision.check_recipe is None or not model.kernels.quantized:
         return None
-    file = Realized(model.program, decision.unseeing, model.inputs, simulate=True).model(
+    file = Realized(model.program, decision.check_recipe, model.inputs, simulate=True).model(
         model.outputs
     )
     inputs, outputs = (

@@ -6,9 +6,10 @@ from itertools import cycle
 import numpy as np
 
 from npubridge.fusions.masks import MASKING
-from npubridge.ir.ops import SPECS, is_weighted
+from npubridge.ir.ops import is_move, is_weighted
 from npubridge.ir.program import Program
 from npubridge.ir.tensor import Array, Tensor, constant
+from npubridge.quantize.precision import is_part_of_input
 from npubridge.quantize.realize import Realized
 from npubridge.quantize.recipe import Recipe
 from npubridge.quantize.statistics import Statistics
@@ -43,7 +44,7 @@ def calibrate(program: Program, store: Store, per_channel: bool, keep: int) -> C
     taps: list[Tensor] = []
     width = 0
     for tensor in program.tensors():
-        if tensor.dtype != FLOAT or (tensor.op in SPECS and SPECS[tensor.op].moves_only):
+        if tensor.dtype != FLOAT or (is_move(tensor) and not is_part_of_input(tensor)):
             continue
         channels = tensor.shape[-1] if per_channel and tensor.rank else 1
         channels = channels if channels <= _MAX_CHANNELS else 1

@@ -19,7 +19,7 @@ from npubridge.quantize.statistics import Statistics
 from npubridge.targets.kernels import FLOAT
 
 _FROZEN = 0  # the class of all channels that must keep their real value
-_MAX_FACTOR = 64.0
+_MAX_FACTOR = 512.0
 _CHANNELWISE = ("max_pool", "average_pool", "resize", "leaky_relu", "depth_to_space")
 
 

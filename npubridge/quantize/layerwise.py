@@ -19,7 +19,7 @@ _HELD_ELEMENTS = 2**25  # of the largest tensor, over all samples
 _MAX_COPIES = 4
 
 
-class _Front:
+class _LiveValues:
     """Every sample's values of the tensors that are still needed."""
 
     def __init__(self, inputs: Sequence[Tensor], feeds: Sequence[Feed]) -> None:
@@ -57,7 +57,7 @@ def compensated_weights(
     found: dict[Tensor, Weights] = {}
     floats = Realized(program, Recipe())
     typed = Realized(program, replace(recipe, weights=found), ops=(), simulate=True)
-    exact, rounded = (_Front(list(side.inputs.values()), feeds) for side in (floats, typed))
+    exact, rounded = (_LiveValues(list(side.inputs.values()), feeds) for side in (floats, typed))
     last_readers = {operand: op for op in tensors for operand in op.operands}
     live = dict.fromkeys(tensor for tensor in program.inputs.values() if tensor in last_readers)
     free = _free_weights(program, recipe)

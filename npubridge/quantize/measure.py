@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from npubridge.ir.ops import SPECS
+from npubridge.ir.ops import is_move
 from npubridge.ir.tensor import UNBOUNDED, Array, Interval, Tensor, constant
 from npubridge.layout.boundary import Casts
 from npubridge.quantize.calibrate import Calibration
@@ -94,7 +94,7 @@ def layer_errors(
     for index, op in enumerate(ops):
         result = typed.typed[op]
         copy_onto(result, chained)
-        if result.quant is None or SPECS[op.op].moves_only or op.op == "pin":
+        if result.quant is None or is_move(op) or op.op == "pin":
             continue
         if index % math.ceil(len(ops) / _MAX_LAYERS):
             continue

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from npubridge.ir.ops import SPECS, is_weighted
+from npubridge.ir.ops import is_move, is_weighted
 from npubridge.ir.program import Program
 from npubridge.ir.tensor import QUANTIZED, Interval, Tensor
 from npubridge.layout.boundary import Port
@@ -16,8 +16,12 @@ from npubridge.targets.kernels import FLOAT, Kernels
 _UNLIKE = 32.0
 
 
-def _moves(op: Tensor) -> bool:
-    return op.op in SPECS and SPECS[op.op].moves_only
+def is_part_of_input(op: Tensor) -> bool:
+    """Such parts can differ much in size, as the two halves of an LSTM's state do."""
+    x = op
+    while is_move(x) and len(x.inputs) == 1:
+        x = x.inputs[0]
+    return op.op == "slice" and x.op == "input"
 
 
 def assign_types(
@@ -26,26 +30,35 @@ def assign_types(
     outputs: Mapping[str, Port],
     forced: Mapping[Tensor, str],
 ) -> dict[Tensor, str]:
-    """Ops that only move data take the narrower type of their two sides."""
+    """Ops that only move data take the narrower type of their two sides.
+
+    A mixed file slices an input in float where it can, so that each part gets a scale of its own.
+    """
     ops = program.ops()
     types = {op: forced.get(op) or _natural(op, kernels) for op in ops}
 
-    def is_wide(reader: Tensor, wide: str) -> bool:
+    for op in filter(is_part_of_input, ops if kernels.precision == "mixed" else ()):
+        if op.dtype == FLOAT and kernels.runs_in(op, FLOAT):
+            types[op] = FLOAT
+
+    def is_wide(reader: Tensor, wide: Collection[str]) -> bool:
         if reader.op == "output":
             return outputs[reader.attrs["name"]].dtype not in QUANTIZED
-        return types[reader] == wide if reader not in candidates else reader in stays
+        return types[reader] in wide if reader not in candidates else reader in stays
 
-    for wide in (FLOAT, "int16"):
-        candidates: set[Tensor] = set()
+    for dtype in (FLOAT, "int16") if "int16" in types.values() else (FLOAT,):
+        wide, candidates = {dtype, FLOAT}, set[Tensor]()
         for op in ops:
-            made = [types[t] == wide or t in candidates for t in op.operands if t in types]
-            if _moves(op) and all(made) and (made or any(types.get(r) == wide for r in op.readers)):
+            made = [types[t] in wide or t in candidates for t in op.operands if t in types]
+            is_needed = made or any(types.get(reader) == dtype for reader in op.readers)
+            is_open = types[op] != FLOAT or dtype == FLOAT
+            if is_move(op) and is_open and all(made) and is_needed:
                 candidates.add(op)
         stays: set[Tensor] = set()
         for op in reversed(ops):
             if op in candidates and all(is_wide(reader, wide) for reader in op.readers):
                 stays.add(op)
-        types |= dict.fromkeys((op for op in stays if op.op != "depth_to_space"), wide)
+        types |= dict.fromkeys((op for op in stays if op.op != "depth_to_space"), dtype)
     return types
 
 
@@ -79,7 +92,7 @@ def unlike_joins(program: Program, ranges: Mapping[Tensor, Interval]) -> list[Un
     reaches: dict[Tensor, list[Tensor]] = {}
     joins = []
     for op in reversed(program.ops()):
-        if op.dtype != FLOAT or not _moves(op):
+        if op.dtype != FLOAT or not is_move(op):
             continue
         if all(reader.op == "output" or reader in reaches for reader in op.readers):
             after = [t for reader in op.readers for t in reaches.get(reader, [reader])]

@@ -7,7 +7,7 @@ import numpy as np
 
 from npubridge.errors import ConversionError
 from npubridge.ir.bounds import clamped, hull, implied
-from npubridge.ir.ops import SPECS, is_weighted
+from npubridge.ir.ops import SPECS, is_move, is_weighted
 from npubridge.ir.program import Program
 from npubridge.ir.tensor import UNBOUNDED, Array, Interval, Tensor
 from npubridge.quantize.statistics import Statistics
@@ -21,7 +21,7 @@ _NEVER_CUT = ("input", "rsqrt", "exp", "max")
 def keeps_order(op: Tensor) -> bool:
     """Whether clipping the op's inputs gives the same as clipping its output."""
     picks = op.op in ("max_pool", "max", "min", "maximum", "minimum") or op.attrs.get("nearest")
-    return op.op in SPECS and op.op != "pin" and bool(SPECS[op.op].moves_only or picks)
+    return op.op != "pin" and bool(is_move(op) or picks)
 
 
 def demands(
@@ -83,7 +83,7 @@ def _headrooms(program: Program, types: Mapping[Tensor, str]) -> dict[Tensor, fl
     """A move keeps its input's scale, so that input must leave the room."""
     found: dict[Tensor, float] = {}
     for tensor in reversed(program.tensors()):
-        moved = (found[op] for op in tensor.readers if op.op in SPECS and SPECS[op.op].moves_only)
+        moved = (found[op] for op in tensor.readers if is_move(op))
         is_wide = types.get(tensor) == "int16" and all(
             types.get(op, "int16") == "int16" for op in tensor.readers
         )

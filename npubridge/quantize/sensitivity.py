@@ -12,7 +12,8 @@ import numpy as np
 
 from npubridge.fusions.masks import HIDDEN
 from npubridge.ir.gradients import backward, through_clamp
-from npubridge.ir.ops import SPECS, evaluate, is_weighted
+from npubridge.ir.interpret import work
+from npubridge.ir.ops import evaluate, is_move, is_weighted
 from npubridge.ir.program import Program
 from npubridge.ir.tensor import QUANTIZED, Array, Tensor
 from npubridge.quantize.dynamic import is_table
@@ -20,6 +21,9 @@ from npubridge.quantize.realize import Realized
 from npubridge.quantize.recipe import Recipe
 from npubridge.quantize.taps import Feed, run_taps
 from npubridge.quantize.weights import stored_weights
+
+_WORK = 6e10  # multiply-accumulates, for all samples
+_MAX_SAMPLES = 25
 
 
 @dataclass
@@ -45,15 +49,16 @@ class Visit:
 
 
 def sensitivity(program: Program, recipe: Recipe, feeds: Sequence[Feed]) -> Noise:
-    noise = Noise()
-    for visit in backward_passes(program, feeds):
+    """From as many of the feeds as the program's size allows."""
+    noise, count = Noise(), int(np.clip(_WORK / work(program), 1, _MAX_SAMPLES))
+    for visit in backward_passes(program, feeds[:count]):
         op = visit.op
         if is_weighted(op):
             noise.weights[op] += _weight_noise(op, recipe, visit.inputs[0], visit.gradient)
         elif is_table(op):
             steps = np.abs(op.inputs[0].value).max(axis=1)[visit.inputs[1], None] / 127
             noise.weights[op] += _energy(visit.gradient * steps) / 12
-        if op.op in SPECS and SPECS[op.op].moves_only and op.op != "concat":
+        if is_move(op) and op.op != "concat":
             continue
         for x, gradient in visit.sent.items():
             if x in recipe.quants and QUANTIZED.keys() & {
@@ -123,8 +128,3 @@ def _weight_noise(op: Tensor, recipe: Recipe, x: Array, gradient: Array) -> floa
 def _energy(x: Array) -> float:
     flat = x.ravel()
     return float(np.nan_to_num(flat @ flat, posinf=0))
-
-
-def work(program: Program) -> int:
-    """What numpy needs to run a program, in multiply-accumulates."""
-    return sum(SPECS[op.op].macs(op) + 50 * op.size + 10**5 for op in program.ops()) + 1

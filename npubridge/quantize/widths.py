@@ -12,7 +12,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from npubridge.ir.ops import SPECS, is_weighted
+from npubridge.ir.ops import SPECS, is_move, is_weighted
 from npubridge.ir.ops.linear import is_depthwise
 from npubridge.ir.program import Program
 from npubridge.ir.tensor import Scheme, Tensor
@@ -125,7 +125,7 @@ def plans(
 
 def _origin(x: Tensor) -> Tensor:
     """Moves take the type of their two sides, so an edge runs through them."""
-    while x.op in SPECS and SPECS[x.op].moves_only and x.op != "concat":
+    while is_move(x) and x.op != "concat":
         x = x.inputs[0]
     return x
 

@@ -113,3 +113,14 @@ def test_a_target_that_gains_nothing_says_so(target):
     result = static(target, weight_bits=4, effort="fast")
     assert any("gains nothing" in warning for warning in result.report.warnings)
     assert result.tflite == static(target, effort="fast").tflite
+
+
+def test_a_layer_named_float16_stays_so_among_4_bit_layers():
+    net = Net()
+    hidden = net.Tanh(net.MatMul(net.input(4, 256), net.normal(256, 256, scale=0.1)))
+    model = net.model(net.MatMul(hidden, net.normal(256, 32), name="head"))
+    options = {"precision": "dynamic", "weight_bits": 4, "op_precision": {"head": "float16"}}
+    result = convert_subgraph(model, "xnnpack", **options)
+    stored = [inputs[0].type for op, _, inputs, _ in operators(result) if op == "DEQUANTIZE"]
+    assert set(stored) == {TYPES.FLOAT16}
+    assert TYPES.INT4 in weight_types(result)

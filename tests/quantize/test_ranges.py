@@ -62,7 +62,7 @@ def test_a_huge_pad_value_before_a_max_pool_does_not_widen_the_range():
     quantized(net.model(net.MaxPool(x, kernel_shape=[3, 3])), floor=33)
 
 
-@pytest.mark.parametrize(("activation", "cut"), [("hard_swish", -3), ("swish", -10)])
+@pytest.mark.parametrize(("activation", "cut"), [("hard_swish", -3), ("swish", -6.5)])
 def test_a_range_ends_where_its_activation_is_flat(activation, cut):
     net = Net()
     bias = np.array([-60, 1, 0, -1, 2, 0, 1, -2], np.float32)

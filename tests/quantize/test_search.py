@@ -157,7 +157,7 @@ def test_the_report_finds_the_layer_that_loses_most():
 
 
 def test_a_poor_result_warns_and_can_fail():
-    _, result = unseen_snr(uneven(spread=SPREAD**2), "apu", effort="fast", precision="uint8")
+    _, result = unseen_snr(uneven(spread=SPREAD**3), "apu", effort="fast", precision="uint8")
     (warning,) = result.report.warnings
     assert "The worst layers are 'evens'" in warning
     with pytest.raises(ConversionError, match=r"below 40 dB.*'evens'.*keep_float"):

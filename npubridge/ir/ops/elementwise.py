@@ -167,7 +167,7 @@ _define(
     {"uint8": 2, "int8": 2},
     responds=(-3.8, math.inf),
 )
-_define("swish", lambda x: x * _sigmoid(x), None, responds=(-10.0, math.inf))
+_define("swish", lambda x: x * _sigmoid(x), None, responds=(-6.5, math.inf))
 _define("hard_sigmoid", lambda x, slope, offset: np.clip(slope * x + offset, 0, 1), None)
 _define(
     "leaky_relu",
