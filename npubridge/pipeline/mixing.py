@@ -18,7 +18,7 @@ from npubridge.targets.kernels import FLOAT
 
 Fit = Callable[[Candidate], tuple[Recipe, list[Step]]]
 _ENOUGH_DB = 35.0  # without a budget, no time is spent to pass this
-_DB_FOR_DOUBLE_TIME = 12.0  # what a plan must gain, without a budget
+_DB_FOR_DOUBLE_TIME = 15.0  # what a plan must gain, without a budget
 _MARGIN_DB = 0.5
 _MAX_CONFIRMED = 5
 _FITTING_GAIN_DB = 3.0  # assumed until a plan has been measured
