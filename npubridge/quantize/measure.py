@@ -18,6 +18,7 @@ CEILING_DB = 150.0
 # Of more, an even spread is measured: the time that LiteRT takes to load a graph is quadratic.
 _MAX_LAYERS = 2000
 _DRAWS = 200
+_MARGIN_DB = 3.0
 
 
 def decibels(signal: float, noise: float) -> float:
@@ -39,8 +40,8 @@ def probe_errors(
 ) -> list[float]:
     """Each probe's signal-to-noise ratio in dB, on the samples that nothing was fitted to.
 
-    A few samples with a strong signal can flatter. `cautious` gives what nineteen in twenty other
-    draws of these samples would reach.
+    A few samples with a strong signal can flatter. `cautious` takes a margin off a ratio that one
+    in twenty other draws of these samples would miss by more than that.
     """
     probes, samples = calibration.probes, calibration.checks
     energies = np.zeros((len(samples), 2, len(probes)))
@@ -56,11 +57,15 @@ def probe_errors(
                 own[:, index] = energy(wanted), energy(got - wanted)
             else:
                 own[:, index] = wanted.size, np.count_nonzero(got != wanted)
+    measured = list(map(decibels, *energies.sum(axis=0)))
     if not cautious:
-        return list(map(decibels, *energies.sum(axis=0)))
+        return measured
     draws = np.random.default_rng(0).integers(len(samples), size=(_DRAWS, len(samples)))
     ratios = [list(map(decibels, *energies[draw].sum(axis=0))) for draw in draws]
-    return [float(each) for each in np.quantile(ratios, 0.05, axis=0)]
+    return [
+        ratio - _MARGIN_DB if unlucky < ratio - _MARGIN_DB else ratio
+        for ratio, unlucky in zip(measured, np.quantile(ratios, 0.05, axis=0), strict=True)
+    ]
 
 
 def layer_errors(

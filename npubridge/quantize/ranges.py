@@ -81,14 +81,18 @@ def _highest(x: Tensor, seen: Statistics) -> float:
 
 def _headrooms(program: Program, types: Mapping[Tensor, str]) -> dict[Tensor, float]:
     """A move keeps its input's scale, so that input must leave the room."""
-    found: dict[Tensor, float] = {}
+    asked: dict[Tensor, float] = {}
+    wide: set[Tensor] = set()
     for tensor in reversed(program.tensors()):
-        moved = (found[op] for op in tensor.readers if is_move(op))
-        is_wide = types.get(tensor) == "int16" and all(
+        moves = [op for op in tensor.readers if is_move(op)]
+        asked[tensor] = max([tensor.headroom, *(asked[op] for op in moves)])
+        stays_wide = types.get(tensor) == "int16" and all(
             types.get(op, "int16") == "int16" for op in tensor.readers
         )
-        found[tensor] = max([tensor.headroom, _WIDE_HEADROOM if is_wide else 1.0, *moved])
-    return found
+        # Eight bits have none to spare, whatever they are widened to afterwards.
+        if stays_wide or (wide.intersection(moves) and types.get(tensor) not in ("int8", "uint8")):
+            wide.add(tensor)
+    return asked | {tensor: max(asked[tensor], _WIDE_HEADROOM) for tensor in wide}
 
 
 def channel_extremes(tensor: Tensor, seen: Statistics, demand: Interval) -> tuple[Array, Array]:

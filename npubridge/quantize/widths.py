@@ -22,7 +22,7 @@ from npubridge.quantize.sensitivity import Noise
 # Times are in cycles for 8 bits, fitted to Vela's estimates for an Ethos-U65 with 256 MACs.
 _MACS_A_CYCLE = 256
 _ELEMENTS_A_CYCLE = 10  # read or written
-_CASTS_A_CYCLE = 4
+_CASTS_A_CYCLE = 1
 _LANES = 32  # a filter on fewer channels is no faster
 _DEPTHWISE_SLOWDOWN = 10
 _SOFTMAX_PASSES = 10

@@ -7,7 +7,7 @@ from npubridge import convert_subgraph, get_target
 from npubridge.pipeline.vendor import Compiler
 from npubridge.tflite.runtime import Session
 from tests.quantize.test_search import SPREAD, unseen_snr
-from tests.support import Net, op_counts, random_feeds, worst_snr
+from tests.support import Net, op_counts, operators, random_feeds, worst_snr
 
 
 def residual(depth):
@@ -52,6 +52,22 @@ def test_a_mixed_file_is_more_exact_than_int8_and_faster_than_int16():
     mixed_db, mixed = converted(mixed_precision_db=narrow_db + 5)
     assert mixed_db > narrow_db + 3
     assert cycles(mixed) < 0.85 * cycles(converted(precision="int16")[1])
+
+
+def convolution_scale(result):
+    (outputs,) = (outputs for name, *_, outputs in operators(result) if name == "CONV_2D")
+    return outputs[0].quantization.scale[0]
+
+
+def test_an_int8_tensor_keeps_its_range_when_a_wide_op_pads_it():
+    net = Net()
+    x = net.Relu(net.conv(net.input(1, 3, 10, 14), 3, 8))
+    model = net.model(net.MaxPool(x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4))
+    narrow_db, narrow = unseen_snr(model, "ethos-u", effort="fast")
+    wide_db, wide = unseen_snr(model, "ethos-u", effort="fast", op_precision={"MaxPool": "int16"})
+    assert op_counts(wide)["PAD"] == 1
+    assert wide_db > narrow_db - 0.5
+    assert convolution_scale(wide) == convolution_scale(narrow)
 
 
 def sounds(count, seed):
