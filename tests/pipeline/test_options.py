@@ -48,7 +48,7 @@ def test_dynamic_is_for_xnnpack_and_its_variants():
         *({"sram_budget": given} for given in ("lots", 0, -1, True)),
         *({"weight_bits": given} for given in (3, "4", None)),
         *({"op_precision": given} for given in ({"Add": "mixed"}, ["Add"], {1: "int8"})),
-        *({"labels": given} for given in ([], [1, 2], {"a", "b"}, "absent.txt")),
+        *({"labels": given} for given in ([], [1, 2], {"a"}, "absent.txt")),
     ],
     ids=str,
 )
