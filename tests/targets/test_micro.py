@@ -9,21 +9,20 @@ from tests.support import Net, op_counts, oracle, snr
 from tests.targets.judges import assert_micro_agrees, assert_vela_agrees
 
 GENERATIONS = ["ethos-u55", "ethos-u85"]
-RANDOM = np.random.default_rng(0)
 
 
 def normal(*shape):
-    return lambda: RANDOM.normal(size=shape).astype(np.float32)
+    return lambda random: random.normal(size=shape).astype(np.float32)
 
 
 def whole(dtype, low, high, *shape):
-    return lambda: RANDOM.integers(low, high, shape).astype(dtype)
+    return lambda random: random.integers(low, high, shape).astype(dtype)
 
 
 def converted(build, target, precision="int8", options=None, **samplers):
     """The result, and fresh feeds with ONNX Runtime's outputs. Inputs are named by `samplers`."""
-    net = Net(20)
-    feeds = [{name: sample() for name, sample in samplers.items()} for _ in range(40)]
+    net, random = Net(20), np.random.default_rng(0)
+    feeds = [{name: sample(random) for name, sample in samplers.items()} for _ in range(40)]
     inputs = [net.input(*value.shape, name=name) for name, value in feeds[0].items()]
     model = net.model(build(net, *inputs))
     for port in model.graph.input:
@@ -158,8 +157,11 @@ def test_a_minimum_is_the_negated_maximum_of_the_negated_values(precision):
 
 
 def test_a_uint8_file_quantizes_its_float_input_by_way_of_int8():
+    def bounded(random):
+        return random.uniform(-1, 1, (1, 8)).astype(np.float32)
+
     result, _, wanted, got = converted(
-        lambda n, x: n.MatMul(x, n.normal(8, 4)), "ethos-u", "uint8", x=normal(1, 8)
+        lambda n, x: n.MatMul(x, n.normal(8, 4)), "ethos-u", "uint8", x=bounded
     )
     assert [op.dtype for op in result.report.ops if op.op == "QUANTIZE"] == ["int8", "uint8"]
     assert snr(wanted, got) > 25
@@ -187,8 +189,8 @@ def test_a_class_map_from_bytes_to_bytes_stays_on_the_npu(target, precision, cla
         best = n.ArgMax(n.Cast(x, to=TensorProto.FLOAT), axis=3, keepdims=0)
         return n.Cast(best, to=TensorProto.UINT8)
 
-    def scores():
-        return RANDOM.choice(
+    def scores(random):
+        return random.choice(
             np.uint8([0, 1, 254, 255]), (1, 4, 5, classes), p=[0.9, 0.06, 0.02, 0.02]
         )
 

@@ -101,7 +101,7 @@ def test_noise_is_measured_behind_token_ids(make_case, make_onnx, edit_model, mo
 
 
 def test_a_file_of_int8_int16_and_float_passes(make_case, validate):
-    mixed = make_case(target="ethos-u", mixed_precision_db=45, keep_float=["classify"])
+    mixed = make_case(target="ethos-u", op_precision={"conv1": "int16"}, keep_float=["classify"])
     model = read_model(str(mixed.model))
     assert {"int8", "int16", "float32"} <= {model.tensors[i].dtype for i in model.activations}
     status, report = validate(mixed.bundle)
