@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from npubridge import fusions
 from npubridge.balance import HEADS, STEPS, balanced
+from npubridge.balance.blocks import split_queries
 from npubridge.balance.observe import observe
 from npubridge.balance.structure import Attention, attentions
 from npubridge.ir.ops import SPECS
@@ -121,6 +122,7 @@ def with_integer_scores(
         assert each.scores is not None
         each.scores.scheme = Scheme("int8")
     rewrite(program, fusions.fusions(), Journal())
+    split_queries(program)
     kernels = Kernels(options.target, options.precision, ["int8"])
     model = lowered(replace(model, kernels=kernels), laid_out(program, Journal()), options)
     faster = Candidate.of(model, options, store, per_channel=False)

@@ -48,6 +48,17 @@ def test_long_attention_multiplies_in_int8_if_samples_show_no_harm():
     assert sorted(products) == ["float32"] * 4 + ["int8"] * 4
 
 
+@pytest.mark.parametrize("kind", [{}, {"masked": True}])
+def test_scores_that_outgrow_the_cache_are_computed_in_blocks(monkeypatch, kind):
+    model = transformer(tokens=200, layers=1, sharpness=0.3, **kind)
+    whole_db, _ = converted(model, samples=12)
+    monkeypatch.setattr("npubridge.balance.blocks._CACHED_SCORES", 200 * 200 // 3)
+    blocks_db, result = converted(model, samples=12)
+    rows = [outputs[0].shape[-2] for op, *_, outputs in operators(result) if op == "SOFTMAX"]
+    assert sorted(rows) == [66] * 4 + [67] * 8
+    assert blocks_db > whole_db - 1
+
+
 def test_four_bits_halve_the_weights_and_samples_improve_them():
     model = transformer()
     _, eight = converted(model, samples=0)
