@@ -129,7 +129,7 @@ def observe(program: Program, store: Store, kernels: Kernels) -> Observations:
         if key[1] in ("input", "result") and key in seen.moments
     }
     feeds = list(store.some(max(1, int(_GRADIENT_WORK / work(tapped)))))
-    for visit in backward_passes(tapped, feeds, results):
+    for visit in backward_passes(tapped, feeds, results, until=keys):
         if key := keys.get(visit.op):
             seen.gradients.setdefault(key, Moments()).add(_rows(visit.gradient, key[1]))
     return seen

@@ -71,10 +71,20 @@ def sensitivity(program: Program, recipe: Recipe, feeds: Sequence[Feed]) -> Nois
 
 
 def backward_passes(
-    program: Program, feeds: Sequence[Feed], names: Collection[str] | None = None
+    program: Program,
+    feeds: Sequence[Feed],
+    names: Collection[str] | None = None,
+    until: Collection[Tensor] | None = None,
 ) -> Iterator[Visit]:
-    """For each feed, from the named outputs back. Each is divided by its own size."""
+    """For each feed, from the named outputs back. Each is divided by its own size.
+
+    With `until`, only those ops and the ones after them are visited.
+    """
     generator, ops = np.random.default_rng(0), program.ops()
+    visited = set(ops if until is None else until)
+    for op in ops:
+        if not visited.isdisjoint(op.inputs):
+            visited.add(op)
     sinks = [
         op for x in dict.fromkeys(program.outputs.values()) for op in x.readers if op.op == "output"
     ]
@@ -96,7 +106,7 @@ def backward_passes(
                 yield Visit(sink, [values[x]], seed, {x: seed})
         for op in reversed(ops):
             result = values.pop(op)
-            if op not in totals:
+            if op not in totals or op not in visited:
                 continue
             gradient = through_clamp(op, result, totals.pop(op))
             inputs = [x.value if x.is_constant else values[x] for x in op.inputs]

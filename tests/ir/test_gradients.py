@@ -8,6 +8,7 @@ from npubridge.frontend.readers import read_model
 from npubridge.ir.gradients import _RULES, backward, through_clamp
 from npubridge.ir.ops import evaluate
 from npubridge.pipeline.prepare import prepare
+from npubridge.quantize.sensitivity import backward_passes
 from tests.support import Net, random_feeds
 
 IMAGE, STEP = (2, 4, 7, 6), 1e-5
@@ -88,3 +89,23 @@ def test_every_rule_is_checked():
     """A source's scale rounds, so it has no finite difference."""
     checked = {op.op for build in GRAPHS for op, *_ in ops_with_operands(build)}
     assert _RULES.keys() - checked == {"pin"}
+
+
+def test_a_pass_that_stops_early_gives_the_same_gradients():
+    net = Net(20)
+    stem = net.conv(net.input(*IMAGE), 4, 4, 3, p=1)
+    model = net.model(net.Add(net.Sigmoid(net.Tanh(stem)), stem))
+    program = prepare(read_model(model), make_options("xnnpack", precision="float32")).program
+    feeds = [list(feed.values()) for feed in random_feeds(model, 1)]
+    (tanh,) = (op for op in program.ops() if op.op == "tanh")
+    whole, part = (
+        {
+            visit.op: visit.gradient
+            for visit in backward_passes(program, feeds, until=until)
+            if visit.op.op in ("conv", "tanh")
+        }
+        for until in (None, [tanh])
+    )
+    assert len(whole) == 2
+    assert list(part) == [tanh]
+    np.testing.assert_array_equal(part[tanh], whole[tanh])

@@ -45,6 +45,9 @@ def _conv(
 ) -> Array:
     patches = windows(x, weight.shape[1:3], strides, pads, dilations)
     count = x.shape[3] // weight.shape[3]
+    if len(weight) == count == x.shape[3]:  # Depthwise: copying the patches would take far longer.
+        taps = np.ascontiguousarray(weight[..., 0].transpose(1, 2, 0))
+        return np.asarray(np.einsum("nhwijc,ijc->nhwc", patches, taps) + bias)
     cells = patches.reshape(-1, weight.shape[1] * weight.shape[2], count, weight.shape[3])
     rows = cells.transpose(2, 0, 1, 3).reshape(count, len(cells), -1)
     products = rows @ weight.reshape(count, -1, rows.shape[2]).swapaxes(1, 2)
