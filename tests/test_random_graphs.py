@@ -18,7 +18,7 @@ from tests.special_values import assert_stays_finite, runner
 from tests.support import assert_acyclic, assert_rewritten_graph_agrees, highest_rank, oracle, snr
 
 SEEDS = range(*map(int, os.environ.get("NPUBRIDGE_SEEDS", "0:100").split(":")))
-ONCE_FAILED = (470, 663, 792, 797, 947)
+ONCE_FAILED = (470, 663, 792, 797, 947, 1976)
 TARGETS = ["xnnpack"] * 3 + ["apu", "apu-legacy", "edgetpu"]
 TARGETS += ["ethos-u", "ethos-u55", "ethos-u65", "ethos-u85"]
 # Rewrites add roundings, and joined tensors share a scale. A wrong axis costs all of the signal.

@@ -126,6 +126,14 @@ def _reaches_softmax(x: Tensor, depth: int = _LOOK) -> bool:
     return all(op.op == "softmax" or passes(op) or op.op == "max" for op in x.readers)
 
 
+def holds_vast_mask(x: Tensor) -> bool:
+    """Whether x is scores that the graph has masked with far less than HIDDEN."""
+    # A softmax that was decomposed starts with a maximum.
+    is_scores = _reaches_softmax(x) or any(op.op == "max" for op in x.readers)
+    with np.errstate(over="ignore"):
+        return x.op != "input" and is_scores and bool(_lowest(x).min() < 16 * HIDDEN)
+
+
 def _hides(x: Tensor) -> bool:
     return x.is_constant and bool((x.value < MASKING).all())
 

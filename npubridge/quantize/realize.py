@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from npubridge.fusions.masks import HIDDEN, holds_vast_mask
 from npubridge.ir.bounds import bounds
 from npubridge.ir.builder import Builder
 from npubridge.ir.ops import SPECS, Scales, is_weighted
@@ -56,6 +57,7 @@ class Realized:
         self.typed: dict[Tensor, Tensor] = {}
         self.inputs: dict[str, Tensor] = {}
         self._halves: dict[Tensor, Tensor] = {}
+        self._floored: dict[Tensor, Tensor] = {}
         for name, tensor in program.inputs.items():
             dtype = ports[name].dtype if name in ports else tensor.dtype
             quant = None
@@ -103,7 +105,16 @@ class Realized:
             quant = planned.as_type(dtype) if is_planned else self._own(tensor, dtype)
         else:
             quant = stored.quant.as_type(dtype)
-        return self.casts.to(stored, quant, reader.sources if reader else ())
+        return self._quantized(tensor, quant, reader.sources if reader else ())
+
+    def _quantized(self, tensor: Tensor, quant: Quant, sources: tuple[str, ...]) -> Tensor:
+        stored = self.typed[tensor]
+        # The builtin QUANTIZE adds the zero point in int32, where minus infinity would wrap around.
+        if stored.dtype == FLOAT and quant.zero < 0 and holds_vast_mask(tensor):
+            floor = constant(np.full((1,) * tensor.rank, HIDDEN, np.float32))
+            floored = Tensor("maximum", stored.shape, FLOAT, (stored, floor), {}, stored.sources)
+            stored = self._floored.setdefault(tensor, floored)
+        return self.casts.to(stored, quant, sources)
 
     def _own(self, tensor: Tensor, dtype: str) -> Quant:
         return covering(self.recipe.ranges[tensor], dtype)
@@ -113,7 +124,7 @@ class Realized:
             return self.typed.get(tensor, tensor)
         if tensor.is_constant:
             return _encoded(tensor.value, quant)
-        return self.casts.to(self.typed[tensor], quant, reader.sources)
+        return self._quantized(tensor, quant, reader.sources)
 
     def _typed(self, op: Tensor) -> Tensor:
         dtype = self.recipe.types.get(op, FLOAT)

@@ -125,6 +125,25 @@ def test_a_mask_hides_in_uint8_on_the_builtin_kernels():
         assert snr(*wanted.values(), *run(feed).values()) > 20
 
 
+@pytest.mark.parametrize("kernels", ["xnnpack", "builtin"])
+@pytest.mark.parametrize(
+    ("kept", "masking"),
+    [
+        ("Where", lambda n, s: n.Where(truth(n), s, NEVER)),
+        ("Where", lambda n, s: n.Where(truth(n), s, LOWEST)),
+        ("Add", lambda n, s: n.Add(s, addend(n, NEVER))),
+    ],
+)
+def test_a_mask_that_is_applied_in_float_still_hides_once_quantized(kept, masking, kernels):
+    """Positive scores give a negative zero point, with which the builtin QUANTIZE wraps around."""
+    net = TypedNet()
+    scores = net.Mul(net.Sigmoid(net.input(1, HEADS, TOKENS, TOKENS)), 20)
+    model = net.model(net.Softmax(masking(net, net.Max(scores, 12))))
+    run, feeds = runner(converted(net, model, keep_float=[kept]), kernels), net.feeds(4, 2)
+    for feed, wanted in zip(feeds, oracle(model, feeds), strict=True):
+        assert snr(*wanted.values(), *run(feed).values()) > 20
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_a_mask_works_though_no_sample_used_it(form):
     net, model = attention(FORMS[form])
