@@ -195,9 +195,9 @@ def _rebuilt(
         edge = edge_to[tensor]
         origin, result = edge.origin, made[edge.origin]
         moves = _between(origin.shape, perms.get(origin), edge.chain, tensor.shape, perm)
-        b._sources = joined_sources([tensor if tensor.op == "view" else reader or tensor])
+        b.sources = joined_sources([tensor if tensor.op == "view" else reader or tensor])
         for shuffle in moves or [Shuffle.keeping(tensor.size)]:
-            result = b._view(result, shuffle, _held(tensor.shape, perm))
+            result = b.view(result, shuffle, _held(tensor.shape, perm))
         return result
 
     for node in nodes:

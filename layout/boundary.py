@@ -40,7 +40,7 @@ class Port:
     def raw_quant(self) -> Quant | None:
         return Quant("uint8", 1.0, self.pixel_offset) if self.mean else None
 
-    def _by_channel(self, values: tuple[float, ...] | None) -> Array:
+    def by_channel(self, values: tuple[float, ...] | None) -> Array:
         axis = channel_axis(self.source_shape, len(values or ()))
         return np.reshape(
             np.array(values, np.float32), (-1, *[1] * (len(self.source_shape) - 1 - axis))
@@ -50,14 +50,14 @@ class Port:
         """A value of the source's input as the real value of the file's."""
         if self.mean:
             value = (
-                value * self._by_channel(self.std) + self._by_channel(self.mean) - self.pixel_offset
+                value * self.by_channel(self.std) + self.by_channel(self.mean) - self.pixel_offset
             )
         return np.array(value.transpose(TO_NHWC) if self.nhwc else value, order="C", copy=None)
 
     def from_file(self, value: Array) -> Array:
         value = value.transpose(TO_NCHW) if self.nhwc else value
         if self.mean:
-            value = (value + self.pixel_offset - self._by_channel(self.mean)) / self._by_channel(
+            value = (value + self.pixel_offset - self.by_channel(self.mean)) / self.by_channel(
                 self.std
             )
         return value
@@ -83,7 +83,7 @@ def apply_layouts(
     """The program between the file's own layouts, with raw pixels normalised inside."""
     b, outer = Builder(), {}
     for name, inner in program.inputs.items():
-        port, b._sources = inputs[name], (name,)
+        port, b.sources = inputs[name], (name,)
         shape = permuted(inner.shape, TO_NHWC) if port.nhwc else inner.shape
         x = outer[name] = Tensor("input", shape, inner.dtype, attrs=inner.attrs)
         if port.raw_quant:
@@ -91,12 +91,12 @@ def apply_layouts(
         if port.nhwc:
             x = b.transpose(x, TO_NCHW)
         if port.mean:
-            shifted = b.sub(x, port._by_channel(port.mean) - port.pixel_offset)
-            x = b.div(shifted, port._by_channel(port.std))
+            shifted = b.sub(x, port.by_channel(port.mean) - port.pixel_offset)
+            x = b.div(shifted, port.by_channel(port.std))
         program.replace(inner, x)
     results = {}
     for name, tensor in program.outputs.items():
-        b._sources = (name,)
+        b.sources = (name,)
         results[name] = b.transpose(tensor, TO_NHWC) if outputs[name].nhwc else tensor
     return Program(outer, results)
 

@@ -8,12 +8,11 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 import npubridge.converters  # noqa: F401  (registers the built-in converters)
-from npubridge import plugins
+from npubridge import options, plugins
 from npubridge.frontend.readers import Model, read_model
 from npubridge.frontend.translate import Cut
-from npubridge.pipeline import options
+from npubridge.interface.sampling import normalisation_warnings
 from npubridge.pipeline.convert import convert
-from npubridge.pipeline.sampling import normalisation_warnings
 from npubridge.result import Result
 from npubridge.samples.batches import peek
 from npubridge.samples.feeds import Samples

@@ -2,7 +2,7 @@
 
 import pytest
 
-from npubridge.pipeline import placement
+from npubridge.verify import placement
 
 
 @pytest.fixture(autouse=True, scope="session")

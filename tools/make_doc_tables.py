@@ -71,7 +71,7 @@ def support() -> str:
 
 
 def constraints(target: Target) -> str:
-    doubts = [*(each for each in target.constraints if each.uncertain), *target._caveats]
+    doubts = [*(each for each in target.constraints if each.uncertain), *target.caveats]
     firm = [each for each in target.constraints if not each.uncertain]
     rows = [
         (", ".join(each.ops.split()) or "all", each.reason, otherwise)
@@ -89,7 +89,7 @@ def described(rule: Rule) -> tuple[str, str]:
 def rewrites() -> str:
     users = defaultdict(list)
     for target in DISTINCT:
-        for rule in (*target.rewrites, *target._tunings):
+        for rule in (*target.rewrites, *target.tunings):
             users[rule].append(target.name)
     everyone = [target.name for target in DISTINCT]
     groups = {tuple(everyone): "all", tuple(everyone[:-1]): "all NPUs"}

@@ -46,7 +46,7 @@ def loop(
         return int(number(x))
 
     # The body may declare the step's number and the condition as scalars or as lists of one.
-    declared = list(node.attributes["body"]._inputs.values())
+    declared = list(node.attributes["body"].inputs.values())
     step_shape, condition_shape = ((1,) if each.shape else () for each in declared[:2])
     most = None if trip_count is None else known(trip_count)
     condition, states = condition or b.constant(True), list(initial)

@@ -68,7 +68,7 @@ def logical_not(b: Builder, x: Tensor) -> Tensor:
 @tflite_op("FLOOR_DIV")
 def floor_div(b: Builder, x: Tensor, y: Tensor) -> Tensor:
     if x.dtype == "float32":
-        return b.unary("floor", b.op("div", *b._aligned(x, y)))
+        return b.unary("floor", b.op("div", *b.aligned(x, y)))
     require(y.data is None or y.data.all(), "an integer is divided by zero")
     return b.binary("floor_div", x, y)
 

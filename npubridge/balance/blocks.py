@@ -18,7 +18,7 @@ def split_queries(program: Program) -> None:
         return
     for each, rows in found:
         b, starts = Builder(), range(0, each.product.shape[-2], rows)
-        b._sources = each.product.sources
+        b.sources = each.product.sources
         blocks = [_block(b, each, slice(start, start + rows)) for start in starts]
         program.replace(each.product, b.concat(blocks, -2))
     program.relinked()

@@ -106,7 +106,7 @@ def _output_weights(op: Tensor) -> Array | None:
 def _split(attention: Attention, seen: Observations) -> Tensor:
     b, op, scores, count = Builder(), attention.product, attention.scores, attention.heads
     assert scores is not None
-    b._sources = op.sources
+    b.sources = op.sources
     queries, keys, values = (seen.moments[op, role] for role in ("queries", "keys", "values"))
     results = seen.moments[op, "result"]
     q, k, v = *scores.inputs, op.inputs[1]

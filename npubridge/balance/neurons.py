@@ -28,7 +28,7 @@ def split_neurons(program: Program, seen: Observations) -> bool:
             peaks[order], np.square(weight.value).reshape(-1, len(peaks)).sum(axis=0)[order]
         )
         if len(cuts) > 2:
-            b._sources = op.sources
+            b.sources = op.sources
             parts = [
                 b.like(
                     op, b.take(x, own, -1), b.take(weight, own, -1), b.mul(bias, float(not start))

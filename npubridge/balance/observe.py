@@ -13,14 +13,14 @@ from npubridge.ir.interpret import work
 from npubridge.ir.program import Program
 from npubridge.ir.rewrite import Journal
 from npubridge.ir.tensor import Array, Tensor
-from npubridge.quantize.realize import Realized
+from npubridge.quantize.realize import QuantizedGraph
 from npubridge.quantize.recipe import Recipe
 from npubridge.quantize.sensitivity import backward_passes
 from npubridge.quantize.store import Store
 from npubridge.quantize.taps import run_taps
 from npubridge.targets.kernels import FLOAT, Kernels
 from npubridge.targets.legalize import legalize
-from npubridge.targets.xnnpack import XNNPACK
+from npubridge.targets.litert.xnnpack import XNNPACK
 
 MAX_WIDTH = 2048  # of a tensor whose covariance is kept
 _LARGEST_ROWS = 2  # of each sample
@@ -120,7 +120,7 @@ def observe(program: Program, store: Store, kernels: Kernels) -> Observations:
     for op in tapped.ops():
         op.scheme = None
     legalize(tapped, Kernels(XNNPACK, FLOAT), Journal(), Journal())
-    floats, outputs = Realized(tapped, Recipe()), tapped.outputs
+    floats, outputs = QuantizedGraph(tapped, Recipe()), tapped.outputs
     for _, values in run_taps(floats.inputs, [floats.real(outputs[name]) for name in names], store):
         _record(seen, dict(zip(wanted, values, strict=True)))
     keys = {

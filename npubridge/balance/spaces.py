@@ -66,7 +66,7 @@ def is_used_by_weights(x: Tensor) -> bool:
 
 
 def _dense_after(b: Builder, x: Tensor, factors: Array, bias: Array) -> Tensor:
-    b._sources = x.sources
+    b.sources = x.sources
     weight = np.diag(np.broadcast_to(factors, x.shape[-1:]))
     return b.op("dense", x, b.constant(weight), b.constant(np.broadcast_to(bias, x.shape[-1:])))
 

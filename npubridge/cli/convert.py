@@ -80,8 +80,8 @@ def _given(parsed: argparse.Namespace) -> list[str | Path | None]:
 def _write_model(parsed: argparse.Namespace, keywords: dict[str, Any]) -> tuple[str, list[Path]]:
     from npubridge import convert_subgraph, get_target
     from npubridge.files import write_atomically
-    from npubridge.pipeline.vendor import Compiler
     from npubridge.report.text import counted
+    from npubridge.verify.compiler import Compiler
 
     compiler = None
     if parsed.compile:

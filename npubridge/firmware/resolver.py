@@ -1,7 +1,7 @@
 """The methods of TFLite Micro's MicroMutableOpResolver that a file needs."""
 
 from npubridge.errors import ConversionError
-from npubridge.targets.micro import TFLITE_MICRO
+from npubridge.targets.arm.micro import TFLITE_MICRO
 from npubridge.tflite.reader import read
 from npubridge.validation.runner.model import Model
 

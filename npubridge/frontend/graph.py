@@ -33,12 +33,12 @@ class Node:
     # The paths of the PyTorch modules that it lies in, outermost first.
     modules: tuple[str, ...] = ()
 
-    def _reads(self) -> Iterator[str]:
+    def reads(self) -> Iterator[str]:
         for reference in (*self.inputs, *self.named_inputs.values()):
             yield from filter(None, [reference] if isinstance(reference, str) else reference)
         for value in self.attributes.values():
             if isinstance(value, Graph):
-                yield from value._outer_names()
+                yield from value.outer_names()
 
 
 @dataclass(frozen=True)
@@ -64,15 +64,15 @@ class Graph:
     def __init__(self, framework: str = "onnx", opset: int = 21) -> None:
         self.framework = framework
         self.opset = opset
-        self._inputs: dict[str, Declaration] = {}
-        self._constants: dict[str, NDArray[Any]] = {}
-        self._nodes: list[Node] = []
-        self._outputs: list[str] = []
-        self._scales: dict[str, SourceScale] = {}
+        self.inputs: dict[str, Declaration] = {}
+        self.constants: dict[str, NDArray[Any]] = {}
+        self.nodes: list[Node] = []
+        self.outputs: list[str] = []
+        self.scales: dict[str, SourceScale] = {}
         # State that the model itself keeps: each input, the output that feeds it, its first value.
-        self._state: dict[str, str] = {}
-        self._first_state: dict[str, NDArray[Any]] = {}
-        self._defined: set[str] = set()
+        self.state: dict[str, str] = {}
+        self.first_state: dict[str, NDArray[Any]] = {}
+        self.defined: set[str] = set()
         self._node_names: set[str] = set()
 
     def input(self, name: str, shape: Sequence[Extent] | None, dtype: DTypeLike = "float32") -> str:
@@ -84,13 +84,13 @@ class Graph:
                 f"input {name!r} needs a list of extents and a numpy type: {error}."
             ) from error
         self._define(name)
-        self._inputs[name] = declaration
+        self.inputs[name] = declaration
         return name
 
     def constant(self, name: str, value: ArrayLike) -> str:
         array = _array(f"constant {name!r}", value)
         self._define(name)
-        self._constants[name] = array
+        self.constants[name] = array
         return name
 
     def node(
@@ -112,11 +112,11 @@ class Graph:
                 f"node {name or op_type!r} needs an output, and refers to tensors by name. "
                 "Add an array with `constant` first."
             )
-        self._add(Node(op_type, operands, results, attributes, name, domain, self.opset))
+        self.add(Node(op_type, operands, results, attributes, name, domain, self.opset))
         return results[0]
 
     def output(self, *names: str) -> None:
-        self._outputs += names
+        self.outputs += names
 
     def set_scale(
         self,
@@ -134,31 +134,31 @@ class Graph:
         scales, zeros = (_array(f"the scale of {name!r}", each) for each in (scale, zero_point))
         if scales.dtype.kind not in "iuf" or zeros.dtype.kind not in "iuf" or (zeros % 1).any():
             raise ConversionError(f"{name!r} needs a number as scale, and a whole zero point.")
-        self._scales[name] = SourceScale(scales, zeros, dtype, axis)
+        self.scales[name] = SourceScale(scales, zeros, dtype, axis)
 
-    def _add(self, node: Node) -> None:
+    def add(self, node: Node) -> None:
         """Add a node, under a name that no other has."""
         for output in filter(None, node.outputs):
             self._define(output)
         name = node.name or next(filter(None, node.outputs), node.op_type)
         while name in self._node_names:
-            name = f"{name}#{len(self._nodes)}"
+            name = f"{name}#{len(self.nodes)}"
         self._node_names.add(name)
-        self._nodes.append(Node(**{**vars(node), "name": name}))
+        self.nodes.append(Node(**{**vars(node), "name": name}))
 
     def _define(self, name: str) -> None:
-        if name in self._defined:
+        if name in self.defined:
             raise ConversionError(f"tensor {name!r} is defined twice. Give each its own name.")
-        self._defined.add(name)
+        self.defined.add(name)
 
-    def _outer_names(self) -> list[str]:
+    def outer_names(self) -> list[str]:
         """What a nested graph reads from the graphs around it."""
-        read = [*(name for node in self._nodes for name in node._reads()), *self._outputs]
-        return [name for name in read if name not in self._defined]
+        read = [*(name for node in self.nodes for name in node.reads()), *self.outputs]
+        return [name for name in read if name not in self.defined]
 
-    def _needed(self, outputs: Sequence[str], given: Mapping[str, object]) -> list[Node]:
+    def needed(self, outputs: Sequence[str], given: Mapping[str, object]) -> list[Node]:
         """The nodes that compute the outputs from the given tensors, in a running order."""
-        producers = {name: node for node in self._nodes for name in node.outputs if name}
+        producers = {name: node for node in self.nodes for name in node.outputs if name}
         order: list[Node] = []
         state: dict[Node, bool] = {}  # False while the node waits for its operands
         stack: list[tuple[Node | None, Iterator[str]]] = [(None, iter(outputs))]
@@ -170,7 +170,7 @@ class Graph:
                 if reader is not None:
                     state[reader] = True
                     order.append(reader)
-            elif name in given or name in self._constants or name in self._inputs:
+            elif name in given or name in self.constants or name in self.inputs:
                 continue
             elif (node := producers.get(name)) is None:
                 who = f"node {reader.name!r} reads" if reader else "an output is"
@@ -180,7 +180,7 @@ class Graph:
                 )
             elif node not in state:
                 state[node] = False
-                stack.append((node, node._reads()))
+                stack.append((node, node.reads()))
             elif not state[node]:
                 raise ConversionError(
                     f"the graph has a cycle through node {node.name!r}. Export the model again."

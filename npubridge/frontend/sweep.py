@@ -80,7 +80,7 @@ class Sweep:
 
     @cached_property
     def read(self) -> set[str]:
-        return {*self.outputs, *(name for node in self.nodes for name in node._reads())}
+        return {*self.outputs, *(name for node in self.nodes for name in node.reads())}
 
     def add_input(self, name: str, shape: Shape, dtype: str) -> None:
         dtype = "float32" if "float" in dtype else dtype
@@ -95,7 +95,7 @@ class Sweep:
         self.values[name] = self._with_source_scale(name, self.inputs[name])
 
     def add_constants(self) -> None:
-        for name, array in self.graph._constants.items():
+        for name, array in self.graph.constants.items():
             if name not in self.read:
                 continue
             if array.dtype.kind in "OSUc":
@@ -146,9 +146,9 @@ class Sweep:
             self.values[name] = self._with_source_scale(name, tensor)
 
     def _with_source_scale(self, name: str, tensor: Tensor) -> Tensor:
-        if (given := self.graph._scales.get(name)) is None:
+        if (given := self.graph.scales.get(name)) is None:
             return tensor
-        self.builder._sources = tensor.sources[-1:] or (name,)
+        self.builder.sources = tensor.sources[-1:] or (name,)
 
         def spread(values: Array) -> Array:
             if values.size == 1:
@@ -173,9 +173,9 @@ class Sweep:
         elif node.body is None:
             advice = _DOMAIN_ADVICE.get(node.domain, "")
             raise ConversionError(f"no converter is registered for it.{advice}")
-        if not all(name in values for name in node._reads()):
+        if not all(name in values for name in node.reads()):
             return None
-        self.builder._sources = (self.owner or node.name,)
+        self.builder.sources = (self.owner or node.name,)
         if converter is None:
             assert node.body is not None
             return self._inline(node.body, {}, *(values[str(name)] for name in node.inputs if name))
@@ -202,22 +202,22 @@ class Sweep:
 
     def _inline(self, graph: Graph, outer: Values, *arguments: Tensor) -> list[Tensor]:
         """A nested graph's outputs. Its converter gets this as a function of the graph's inputs."""
-        values = ChainMap(dict(zip(graph._inputs, arguments, strict=True)), outer)
-        (owner,) = sources = self.builder._sources
-        visible = dict.fromkeys(name for name in graph._outer_names() if name in outer)
-        nodes, shared = graph._needed(graph._outputs, visible), (self.builder, self.budget)
+        values = ChainMap(dict(zip(graph.inputs, arguments, strict=True)), outer)
+        (owner,) = sources = self.builder.sources
+        visible = dict.fromkeys(name for name in graph.outer_names() if name in outer)
+        nodes, shared = graph.needed(graph.outputs, visible), (self.builder, self.budget)
         self.budget.unroll(nodes)
-        inner = Sweep(graph, nodes, graph._outputs, self.lineage, (), values, *shared, owner)
+        inner = Sweep(graph, nodes, graph.outputs, self.lineage, (), values, *shared, owner)
         inner.add_constants()
         for node in nodes:
             inner.add_node(node)
-        self.builder._sources = sources
+        self.builder.sources = sources
         if inner.causes:
-            kinds = {node.name: node.op_type for node in graph._nodes}
+            kinds = {node.name: node.op_type for node in graph.nodes}
             raise ConversionError(
                 " ".join(f"inner node {k!r} ({kinds[k]}): {v}" for k, v in inner.causes.items())
             )
-        return [values[name] for name in graph._outputs]
+        return [values[name] for name in graph.outputs]
 
 
 def _operands(node: Node) -> list[Reference]:
@@ -245,7 +245,7 @@ def _check_call(converter: Converter, node: Node) -> None:
 
 
 def _check_weights(node: Node, values: Values) -> None:
-    for name in node._reads():
+    for name in node.reads():
         data = values[name].data
         if data is not None and data.dtype == np.float32 and data.size and np.isnan(data.min()):
             raise ConversionError(f"constant {name!r} holds NaN. Export a sound checkpoint.")

@@ -38,7 +38,7 @@ class Cut:
         shapes = dict(self.shapes)
         shape = shapes.pop(ONLY_INPUT)
         names = [
-            name for name in self.inputs or graph._inputs if name not in (*self.constants, *state)
+            name for name in self.inputs or graph.inputs if name not in (*self.constants, *state)
         ]
         if len(names) != 1:
             raise ConversionError(
@@ -76,19 +76,19 @@ def translate(
 
 def start_sweep(graph: Graph, cut: Cut, lineage: Sequence[str], notes: list[str]) -> Sweep:
     """A sweep that has its inputs and constants, and has converted no node yet."""
-    if len(graph._nodes) > limits.MAX_NODES:
+    if len(graph.nodes) > limits.MAX_NODES:
         raise ConversionError(
-            f"the model has {len(graph._nodes):,} nodes; the limit is {limits.MAX_NODES:,}. "
+            f"the model has {len(graph.nodes):,} nodes; the limit is {limits.MAX_NODES:,}. "
             "Export it in parts."
         )
-    outputs = list(dict.fromkeys(cut.outputs or graph._outputs))
+    outputs = list(dict.fromkeys(cut.outputs or graph.outputs))
     _check_names(graph, cut, outputs)
     # A cut input of known shape hides all before it, which then need not be convertible.
     given = {name: Declaration(None, "float32") for name in cut.inputs if name in cut.shapes}
-    sweep = Sweep(graph, graph._needed(outputs, given), outputs, lineage, cut.inputs)
+    sweep = Sweep(graph, graph.needed(outputs, given), outputs, lineage, cut.inputs)
     declared = {
         name: declaration
-        for name, declaration in (given | graph._inputs).items()
+        for name, declaration in (given | graph.inputs).items()
         if (cut.is_whole or name in sweep.read) and name not in cut.constants
     }
     if graph.framework in ("paddle", "tflite"):
@@ -101,7 +101,7 @@ def start_sweep(graph: Graph, cut: Cut, lineage: Sequence[str], notes: list[str]
     for name, shape in _input_shapes(declared, cut.shapes, notes).items():
         sweep.add_input(name, shape, declared[name].dtype)
     for name, value in cut.constants.items():
-        fitted = _constant_input(name, value, graph._inputs[name], cut.shapes.get(name))
+        fitted = _constant_input(name, value, graph.inputs[name], cut.shapes.get(name))
         sweep.define(name, sweep.builder.constant(fitted))
     sweep.add_constants()
     return sweep
@@ -153,16 +153,16 @@ def _check_names(graph: Graph, cut: Cut, outputs: Sequence[str]) -> None:
     for argument, names in (
         ("inputs", cut.inputs),
         ("outputs", cut.outputs),
-        ("set_scale", graph._scales),
+        ("set_scale", graph.scales),
     ):
-        if unknown := [name for name in names if name not in graph._defined]:
+        if unknown := [name for name in names if name not in graph.defined]:
             raise ConversionError(f"`{argument}` names {unknown}; the model has no such tensor.")
-    if unknown := [n for n in cut.constants if n not in graph._inputs or n in cut.inputs]:
-        free = [name for name in graph._inputs if name not in cut.inputs]
+    if unknown := [n for n in cut.constants if n not in graph.inputs or n in cut.inputs]:
+        free = [name for name in graph.inputs if name not in cut.inputs]
         raise ConversionError(f"`constants` names {unknown}, but it can fix only {free}.")
-    if unknown := [name for name in cut.shapes if name not in (*graph._inputs, *cut.inputs)]:
+    if unknown := [name for name in cut.shapes if name not in (*graph.inputs, *cut.inputs)]:
         raise ConversionError(
-            f"`shapes` names {unknown}, but the inputs are {[*cut.inputs, *graph._inputs]}."
+            f"`shapes` names {unknown}, but the inputs are {[*cut.inputs, *graph.inputs]}."
         )
 
 
@@ -219,7 +219,7 @@ def _refusal(sweep: Sweep) -> str:
         lines.append(f"  node {node.name!r} ({kind}): {sweep.causes[node.name]}")
     lines.append("An op can be added with @register_converter.")
     stuck = [node for node in nodes if not any(name in values for name in node.outputs)]
-    edge = dict.fromkeys([*(name for node in stuck for name in node._reads()), *outputs])
+    edge = dict.fromkeys([*(name for node in stuck for name in node.reads()), *outputs])
     cut = [name for name in edge if name in values and values[name].operands]
     if cut:
         flags = " ".join(f"--output-tensor {name}" for name in cut)

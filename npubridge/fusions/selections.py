@@ -137,7 +137,7 @@ def select_before_view(b: Builder, op: Tensor) -> Tensor | None:
         return [(n, s // extent * len(indices) if s > inner else s) for n, s in factors]
 
     factors = [*shrunk(before), (len(indices), inner), *shrunk(after)]
-    return b._view(taken, Shuffle.merging(factors), op.shape)
+    return b.view(taken, Shuffle.merging(factors), op.shape)
 
 
 def _in_input_order(factors: list[Factor]) -> Shuffle:
@@ -236,9 +236,9 @@ def shuffle_into_weights(b: Builder, view: Tensor) -> Tensor | None:
     split = split_off_last_axis(shuffle.inverted(), x.shape[-1])
     if split and _comes_from_weights(x, view, x.shape[-1]):
         order = split[1].inverted().apply(np.arange(x.shape[-1])).ravel()
-        return b._view(b.take(x, order, -1), split[0].inverted(), view.shape)
+        return b.view(b.take(x, order, -1), split[0].inverted(), view.shape)
     split = split_off_last_axis(shuffle, view.shape[-1])
     if split and _goes_to_weights(view):
         order = split[1].apply(np.arange(view.shape[-1])).ravel()
-        return b.take(b._view(x, split[0], view.shape), order, -1)
+        return b.take(b.view(x, split[0], view.shape), order, -1)
     return None

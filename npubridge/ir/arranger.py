@@ -29,13 +29,13 @@ class Arranger(Emitter):
         shape = [int(extent) for extent in shape]
         if shape.count(-1) == 1 and (rest := -math.prod(shape)) and x.size % rest == 0:
             shape[shape.index(-1)] = x.size // rest
-        return self._view(x, Shuffle.keeping(x.size), shape)
+        return self.view(x, Shuffle.keeping(x.size), shape)
 
     def transpose(self, x: Tensor, perm: Ints) -> Tensor:
         axes = [positive_axis(axis, x.rank) for axis in perm]
         fits = sorted(axes) == list(range(x.rank))
         require(fits, f"{list(perm)} is no permutation of {x.rank} axes")
-        return self._view(x, Shuffle.transposing(x.shape, axes), permuted(x.shape, axes))
+        return self.view(x, Shuffle.transposing(x.shape, axes), permuted(x.shape, axes))
 
     def move_axis(self, x: Tensor, old: int, new: int) -> Tensor:
         perm = list(range(x.rank))

@@ -43,21 +43,21 @@ class Builder(Arranger):
         return self._arithmetic("mul", a, b, neutral=1)
 
     def sub(self, a: Operand, b: Operand) -> Tensor:
-        a, b = self._aligned(a, b)
+        a, b = self.aligned(a, b)
         if b.is_constant and b.dtype == "float32":
             return self.add(a, self.mul(b, -1))
         return self.op("sub", a, b)
 
     def div(self, a: Operand, b: Operand) -> Tensor:
         """True division of floats; for integers see `binary`."""
-        a, b = self._aligned(a, b)
+        a, b = self.aligned(a, b)
         require(a.dtype == "float32", f"true division needs floats, not {a.dtype}")
         if b.is_constant and not a.is_constant and (np.abs(b.value) > 1e-30).all():
             return self.mul(a, 1 / b.value)
         return self.op("div", a, b)
 
     def pow(self, base: Operand, exponent: Operand) -> Tensor:
-        base, exponent = self._aligned(base, exponent)
+        base, exponent = self.aligned(base, exponent)
         if exponent.is_constant and exponent.size == 1 and not base.is_constant:
             power = exponent.value.item()
             if power in (1, 2, 3, 4):
@@ -76,10 +76,10 @@ class Builder(Arranger):
         return self.op(name, x)
 
     def binary(self, name: Binary, a: Operand, b: Operand) -> Tensor:
-        return self.op(name, *self._aligned(a, b))
+        return self.op(name, *self.aligned(a, b))
 
     def where(self, condition: Tensor, chosen: Operand, otherwise: Operand) -> Tensor:
-        chosen, otherwise = self._aligned(chosen, otherwise)
+        chosen, otherwise = self.aligned(chosen, otherwise)
         rank = max(condition.rank, chosen.rank)
         result = self.op("where", *(self._ranked(t, rank) for t in (condition, chosen, otherwise)))
         for truth, only in ((True, chosen), (False, otherwise)):
@@ -100,7 +100,7 @@ class Builder(Arranger):
 
     def prelu(self, x: Tensor, slope: Operand) -> Tensor:
         """Negative values times the slope: leaky ReLU if that is one number."""
-        x, slope = self._aligned(x, slope)
+        x, slope = self.aligned(x, slope)
         if slope.is_constant and is_all(slope, alpha := slope.value.flat[0]):
             return self.op("leaky_relu", x, alpha=float(alpha)) if alpha else self.relu(x)
         return self.op("prelu", x, slope)
@@ -158,7 +158,7 @@ class Builder(Arranger):
             return self.squeeze(self.matmul(self.unsqueeze(a, [0]), b), [-2])
         if not (a.is_constant and b.is_constant):
             require(a.dtype == b.dtype == "float32", "a matrix product needs float operands")
-        a, b = self._aligned(a, b)
+        a, b = self.aligned(a, b)
         if b.is_constant and not a.is_constant and math.prod(b.shape[:-2]) == 1:
             weight = self.transpose(self.reshape(b, b.shape[-2:]), (1, 0))
             return self.op("dense", a, weight, self.constant(np.zeros(b.shape[-1])))
@@ -259,7 +259,7 @@ class Builder(Arranger):
             return x
         return self.add(x, self.reshape(self.constant(bias), (x.shape[1], *[1] * (x.rank - 2))))
 
-    def _aligned(self, a: Operand, b: Operand) -> tuple[Tensor, Tensor]:
+    def aligned(self, a: Operand, b: Operand) -> tuple[Tensor, Tensor]:
         """Both as tensors of one rank; a plain number or array takes its partner's type."""
         dtype = next((t.dtype for t in (a, b) if isinstance(t, Tensor)), None)
         a, b = self.constant(a, dtype), self.constant(b, dtype)
@@ -272,7 +272,7 @@ class Builder(Arranger):
 
     def _arithmetic(self, name: str, a: Operand, b: Operand, neutral: int) -> Tensor:
         """A constant goes to the right, and loses the axes along which it does not vary."""
-        a, b = self._aligned(a, b)
+        a, b = self.aligned(a, b)
         if a.is_constant:
             a, b = b, a
         result = self.op(name, a, b)
@@ -284,7 +284,7 @@ class Builder(Arranger):
         return a if is_all(b, neutral) else self.op(name, a, b)
 
     def _extreme(self, name: str, bound: str, a: Operand, b: Operand) -> Tensor:
-        a, b = self._aligned(a, b)
+        a, b = self.aligned(a, b)
         if a.is_constant:
             a, b = b, a
         if b.is_constant and b.size == 1 and a.dtype == "float32" and not np.isnan(b.value).any():

@@ -35,9 +35,9 @@ class Emitter:
     """The base of the builder: constants, casts, views, and any op of the IR by name."""
 
     def __init__(self) -> None:
-        self._sources: tuple[str, ...] = ()
-        self._scheme: Scheme | None = None
-        self._notes: list[str] = []
+        self.sources: tuple[str, ...] = ()
+        self.scheme: Scheme | None = None
+        self.notes: list[str] = []
         self._made = 0
         self._folded = 0
         self._work = 0
@@ -59,7 +59,7 @@ class Emitter:
 
     def note(self, text: str) -> None:
         """Add a detail to the report's entry for the rule at work."""
-        self._notes.append(text)
+        self.notes.append(text)
 
     def op(self, name: str, /, *inputs: Tensor, **attrs: Any) -> Tensor:
         """An op of the IR as it stands: channels last, and no rank broadcasting."""
@@ -80,7 +80,7 @@ class Emitter:
             raise ConversionError(
                 f"the model needs more than {limits.MAX_OPS:,} ops. Convert it in parts."
             )
-        return Tensor(name, shape, dtype, inputs, attrs, self._sources, scheme=self._scheme)
+        return Tensor(name, shape, dtype, inputs, attrs, self.sources, scheme=self.scheme)
 
     def like(self, op: Tensor, *inputs: Tensor, **attrs: Any) -> Tensor:
         """The same op on other leading inputs, or with some other attributes."""
@@ -90,7 +90,7 @@ class Emitter:
             made.sources, made.scheme = op.sources, op.scheme
         return made
 
-    def _view(self, x: Tensor, shuffle: Shuffle, shape: Sequence[int]) -> Tensor:
+    def view(self, x: Tensor, shuffle: Shuffle, shape: Sequence[int]) -> Tensor:
         """Reorder and reshape. A view of a view becomes one where the factors divide."""
         shape = tuple(map(int, shape))
         ops.SPECS["view"].shape(x.shape, shape)

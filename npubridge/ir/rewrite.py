@@ -89,7 +89,7 @@ def rewrite(program: Program, rules: Sequence[Rule], journal: Journal) -> None:
             for each in by_op[op.op]:
                 if (new := _applied(each, b, op)) is not None:
                     pending += program.replace(op, new)[::-1]
-                    journal.add(each, notes=b._notes)
+                    journal.add(each, notes=b.notes)
                     changed, allowance = True, allowance - 1
                     if allowance < 0:
                         raise ConversionError(
@@ -100,7 +100,7 @@ def rewrite(program: Program, rules: Sequence[Rule], journal: Journal) -> None:
 
 
 def _applied(each: Rule, b: Builder, op: Tensor) -> Tensor | None:
-    b._notes, b._scheme = [], op.scheme
+    b.notes, b.scheme = [], op.scheme
     try:
         new = each.function(b, op)
     except ConversionError as error:
@@ -128,7 +128,7 @@ def _simplified(b: Builder, op: Tensor) -> Tensor | None:
     if not op.operands:
         return b.like(op, *op.inputs)
     if op.op == "view" and op.inputs[0].op == "view":
-        view = b._view(op.inputs[0], op.attrs["shuffle"], op.shape)
+        view = b.view(op.inputs[0], op.attrs["shuffle"], op.shape)
         return None if view.inputs == op.inputs else view
     return None
 

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from npubridge.ir.tensor import QUANTIZED, Interval, Tensor
-from npubridge.pipeline.options import Options
+from npubridge.options import Options
 from npubridge.pipeline.prepare import Prepared
 from npubridge.quantize import ranges
 from npubridge.quantize.calibrate import Calibration, Sample, calibrate
 from npubridge.quantize.guards import limit_roots
 from npubridge.quantize.measure import probe_errors
 from npubridge.quantize.precision import assign_types, unlike_joins
-from npubridge.quantize.realize import Realized
+from npubridge.quantize.realize import QuantizedGraph
 from npubridge.quantize.recipe import Recipe
 from npubridge.quantize.search import Planner, Settings
 from npubridge.quantize.store import Store
@@ -75,7 +75,7 @@ class Typing:
                 self.notes.append(f"{what}, so they are joined in float, on the CPU.")
                 continue
             nodes = [model.nodes[name] for name in join.concat.sources if name in model.nodes]
-            parts = max((list(node._reads()) for node in nodes), key=len, default=[])
+            parts = max((list(node.reads()) for node in nodes), key=len, default=[])
             self.warnings.append(
                 f"{what}; under one scale the small ones are lost. Make the output float with "
                 f"`io_dtype`, or get separate outputs with split_outputs=True or outputs={parts}."
@@ -124,7 +124,9 @@ class Candidate:
     ) -> float:
         """Of the worst output. Unless a recipe is given, the ranges leave held-out samples out."""
         program, seen = self.model.program, self.calibration.seen.without_held_out()
-        typed = Realized(program, recipe or self.planner.recipe(seen, self.settings), simulate=True)
+        typed = QuantizedGraph(
+            program, recipe or self.planner.recipe(seen, self.settings), simulate=True
+        )
         outputs = list(program.outputs.values())
         samples = [Sample(each.feed, each.expected[: len(outputs)]) for each in checks]
         return float(np.min(probe_errors(typed, Calibration(seen, outputs, samples), {}, cautious)))

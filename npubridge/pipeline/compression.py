@@ -21,7 +21,7 @@ _STATIC_TYPES = {"xnnpack": ("int8",), "ethos-u": ("int8", "int16")}
 
 def with_formats(typing: Typing, recipe: Recipe, feeds: Sequence[Feed]) -> Recipe:
     model, options = typing.model, typing.options
-    program, lineage = model.program, options.target._lineage
+    program, lineage = model.program, options.target.lineage
     hybrid = [
         op
         for op in (program.ops() if options.precision == "dynamic" else ())

@@ -7,27 +7,27 @@ from threadpoolctl import threadpool_limits
 
 from npubridge.errors import ConversionError
 from npubridge.frontend.graph import Graph
+from npubridge.interface.sampling import file_feeds, sample_warnings
 from npubridge.ir.tensor import Tensor
+from npubridge.metadata.own import serialize
+from npubridge.options import Options
 from npubridge.pipeline import recipes
-from npubridge.pipeline.advice import poor_outputs
-from npubridge.pipeline.metadata import serialize
-from npubridge.pipeline.options import Options
-from npubridge.pipeline.placement import placement_report, with_vela_memory
 from npubridge.pipeline.prepare import prepare
 from npubridge.pipeline.recipes import Decision
-from npubridge.pipeline.reference import by_source, made_up_feed, references, rule_errors
-from npubridge.pipeline.sampling import file_feeds, sample_warnings
-from npubridge.pipeline.verify import measured_outputs, over_sequence
 from npubridge.quantize.calibrate import Sample
 from npubridge.quantize.measure import layer_errors
 from npubridge.quantize.ranges import demands
-from npubridge.quantize.realize import Realized
+from npubridge.quantize.realize import QuantizedGraph
 from npubridge.quantize.store import Store
 from npubridge.report import Report
 from npubridge.report.data import RuleEntry
 from npubridge.result import Result
 from npubridge.samples.feeds import Samples
 from npubridge.targets.finishing import finished
+from npubridge.verify.advice import poor_outputs
+from npubridge.verify.outputs import measured_outputs, over_sequence
+from npubridge.verify.placement import placement_report, with_vela_memory
+from npubridge.verify.reference import by_source, made_up_feed, references, rule_errors
 
 _LAYER_SAMPLES = {"fast": 1, "balanced": 2, "best": 8}
 _INSPECTED_FEEDS = 8
@@ -38,7 +38,7 @@ _TOO_GOOD_DB = 100.0  # for rounded weights; only an input that misses them give
 def predict(graph: Graph, options: Options) -> Report:
     """Where each op would run, without samples and without a file."""
     model = prepare(graph, options)
-    typed = Realized(model.program, recipes.with_stand_ins(model, options), model.inputs)
+    typed = QuantizedGraph(model.program, recipes.with_stand_ins(model, options), model.inputs)
     file = finished(typed.model(model.outputs), options.target)
     report = placement_report(model, options, file, {})
     inputs, outputs = (
@@ -76,7 +76,7 @@ def _written(decision: Decision, options: Options, store: Store | None) -> Resul
     options.progress("Writing and verifying")
     model, found = decision.model, decision.calibration
     checks = references(model, found.checks) if found else [_made_up_sample(decision)]
-    typed = Realized(model.program, decision.recipe, model.inputs)
+    typed = QuantizedGraph(model.program, decision.recipe, model.inputs)
     file = finished(typed.model(model.outputs), options.target)
     report = placement_report(model, options, file, _layer_errors(decision, typed, checks, options))
     content = serialize(model, options, file)
@@ -125,7 +125,7 @@ def _written(decision: Decision, options: Options, store: Store | None) -> Resul
 
 
 def _layer_errors(
-    decision: Decision, typed: Realized, checks: list[Sample], options: Options
+    decision: Decision, typed: QuantizedGraph, checks: list[Sample], options: Options
 ) -> dict[Tensor, tuple[float, float]]:
     if not decision.model.kernels.quantized:
         return {}
@@ -133,7 +133,7 @@ def _layer_errors(
     demand = demands(program, recipe.types, found.seen if found else None)
     feeds = [sample.feed for sample in checks[: _LAYER_SAMPLES[options.effort]]]
     errors = layer_errors(
-        Realized(program, recipe, decision.model.inputs, simulate=True), feeds, demand
+        QuantizedGraph(program, recipe, decision.model.inputs, simulate=True), feeds, demand
     )
     return {typed.typed[op]: each for op, each in errors.items()}
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from npubridge.errors import ConversionError
 from npubridge.ir.ops import is_elementwise, is_move
 from npubridge.ir.tensor import QUANTIZED, Scheme, Tensor
+from npubridge.options import Options
 from npubridge.pipeline.candidates import Candidate
-from npubridge.pipeline.options import Options
 from npubridge.pipeline.prepare import lowered
 from npubridge.quantize.recipe import Recipe, Step
 from npubridge.quantize.sensitivity import sensitivity

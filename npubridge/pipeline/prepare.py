@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from npubridge import fusions
 from npubridge.balance.stream import rotate_freely
 from npubridge.frontend.graph import Graph, Node
+from npubridge.interface.source import source_program
 from npubridge.ir.program import Program
 from npubridge.ir.rewrite import Journal, rewrite
 from npubridge.layout.assign import assign_layouts
 from npubridge.layout.boundary import Port, apply_layouts
-from npubridge.pipeline.interface import source_program
-from npubridge.pipeline.options import Options
-from npubridge.pipeline.schemes import Selector, keep_coordinates_exact
+from npubridge.options import Options
+from npubridge.options.selection import Selector, keep_coordinates_exact
 from npubridge.quantize.precision import keeps_source_weights
 from npubridge.targets.kernels import Kernels
 from npubridge.targets.legalize import for_integer_ops, legalize
@@ -48,7 +48,7 @@ class Prepared:
 def prepare(graph: Graph, options: Options) -> Prepared:
     notes: list[str] = []
     source, inputs, outputs = source_program(graph, options, notes)
-    nodes = {node.name: node for node in graph._nodes}
+    nodes = {node.name: node for node in graph.nodes}
     selector = Selector(nodes)
     selector.check(options)
     program = apply_layouts(source.copy()[0], inputs, outputs)

@@ -11,10 +11,10 @@ from npubridge.ir.bounds import clamped
 from npubridge.ir.ops import is_move
 from npubridge.ir.ops.linear import is_depthwise
 from npubridge.ir.tensor import QUANTIZED, Interval, Tensor
+from npubridge.options import Options
 from npubridge.pipeline.candidates import Candidate, Typing
 from npubridge.pipeline.compression import with_formats
 from npubridge.pipeline.mixing import mixed
-from npubridge.pipeline.options import Options
 from npubridge.pipeline.padding import with_padded_feeds
 from npubridge.pipeline.prepare import Prepared
 from npubridge.pipeline.trials import (

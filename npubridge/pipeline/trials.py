@@ -13,9 +13,9 @@ from npubridge.ir.program import Program
 from npubridge.ir.rewrite import Journal, rewrite
 from npubridge.ir.tensor import Scheme
 from npubridge.lowering.activations import gelu_as_cubic
+from npubridge.options import Options
 from npubridge.pipeline.candidates import Candidate, Typing
 from npubridge.pipeline.compression import with_formats
-from npubridge.pipeline.options import Options
 from npubridge.pipeline.prepare import Prepared, laid_out, lowered
 from npubridge.quantize.calibrate import Sample
 from npubridge.quantize.recipe import Step
@@ -59,7 +59,7 @@ def rebalanced(
     def score(trial: Prepared) -> float:
         # Ranges from a few other samples would clip, and hide what the rewrites change.
         candidate = Candidate.of(trial, options, store.some(0, few), per_channel)
-        candidate.settings = replace(plain.settings, caution=None)
+        candidate.settings = replace(plain.settings, clip_penalty=None)
         return candidate.snr_db(candidate.calibration.checks, candidate.recipe())
 
     best, names = made(STEPS)

@@ -10,7 +10,7 @@ from npubridge.ir.ops import is_move, is_weighted
 from npubridge.ir.program import Program
 from npubridge.ir.tensor import Array, Tensor, constant
 from npubridge.quantize.precision import is_part_of_input
-from npubridge.quantize.realize import Realized
+from npubridge.quantize.realize import QuantizedGraph
 from npubridge.quantize.recipe import Recipe
 from npubridge.quantize.statistics import Statistics
 from npubridge.quantize.store import HOLD_OUT, Store, spread
@@ -38,7 +38,7 @@ class Calibration:
 
 def calibrate(program: Program, store: Store, per_channel: bool, keep: int) -> Calibration:
     """`keep` bounds the samples whose results are kept, to check candidates against."""
-    floats = Realized(program, Recipe())
+    floats = QuantizedGraph(program, Recipe())
     columns: dict[Tensor, slice] = {}
     peak_columns: dict[Tensor, int] = {}
     taps: list[Tensor] = []

@@ -10,7 +10,7 @@ import numpy as np
 
 from npubridge.ir.program import Program, upstream
 from npubridge.ir.tensor import QUANTIZED, Array, Quant, Tensor
-from npubridge.quantize.realize import Realized
+from npubridge.quantize.realize import QuantizedGraph
 from npubridge.quantize.recipe import Recipe, Weights
 from npubridge.quantize.rounding import fitted_weights
 from npubridge.quantize.taps import Feed, copy_onto, run_taps
@@ -55,8 +55,8 @@ def compensated_weights(
     tensors = program.tensors()
     feeds = feeds[: max(4, _HELD_ELEMENTS // max(tensor.size for tensor in tensors))]
     found: dict[Tensor, Weights] = {}
-    floats = Realized(program, Recipe())
-    typed = Realized(program, replace(recipe, weights=found), ops=(), simulate=True)
+    floats = QuantizedGraph(program, Recipe())
+    typed = QuantizedGraph(program, replace(recipe, weights=found), ops=(), simulate=True)
     exact, rounded = (_LiveValues(list(side.inputs.values()), feeds) for side in (floats, typed))
     last_readers = {operand: op for op in tensors for operand in op.operands}
     live = dict.fromkeys(tensor for tensor in program.inputs.values() if tensor in last_readers)

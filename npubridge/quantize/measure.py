@@ -9,7 +9,7 @@ from npubridge.ir.ops import is_move
 from npubridge.ir.tensor import UNBOUNDED, Array, Interval, Tensor, constant
 from npubridge.layout.boundary import Casts
 from npubridge.quantize.calibrate import Calibration
-from npubridge.quantize.realize import Realized
+from npubridge.quantize.realize import QuantizedGraph
 from npubridge.quantize.recipe import Recipe
 from npubridge.quantize.taps import Feed, copy_onto, run_taps, tap
 from npubridge.targets.kernels import FLOAT
@@ -33,7 +33,7 @@ def energy(array: Array) -> float:
 
 
 def probe_errors(
-    typed: Realized,
+    typed: QuantizedGraph,
     calibration: Calibration,
     demand: Mapping[Tensor, Interval],
     cautious: bool = False,
@@ -69,14 +69,14 @@ def probe_errors(
 
 
 def layer_errors(
-    typed: Realized, feeds: Sequence[Feed], demand: Mapping[Tensor, Interval]
+    typed: QuantizedGraph, feeds: Sequence[Feed], demand: Mapping[Tensor, Interval]
 ) -> dict[Tensor, tuple[float, float]]:
     """For each integer op, its ratio in dB with all the error before it, and from exact inputs.
 
     One graph holds the float ops, the typed ops and each typed op alone, and sums the errors.
     """
     program, factors = typed.program, typed.recipe.factors
-    floats, casts = Realized(program, Recipe()), Casts()
+    floats, casts = QuantizedGraph(program, Recipe()), Casts()
     chained = {
         given: casts.to(floats.inputs[name], given.quant or given.dtype)
         for name, given in typed.inputs.items()

@@ -105,10 +105,10 @@ def observed_ranges(
     seen: Statistics,
     demand: Mapping[Tensor, Interval],
     factors: Mapping[Tensor, Array],
-    caution: float | None = None,
+    clip_penalty: float | None = None,
     types: Mapping[Tensor, str] = {},
 ) -> dict[Tensor, Interval]:
-    """With `caution`, ranges are cut to where rounding costs more than that much clipping."""
+    """With `clip_penalty`, ranges are cut to where rounding costs more than that much clipping."""
     ranges: dict[Tensor, Interval] = {}
     heads, headrooms = _heads(program), _headrooms(program, types)
     for tensor in program.tensors():
@@ -129,9 +129,9 @@ def observed_ranges(
             low, high = min(float(lows.min()), 0.0), max(float(highs.max()), 0.0)
             if not math.isfinite(high - low):
                 ranges[tensor] = UNBOUNDED
-            elif caution and tensor not in heads and tensor.op not in _NEVER_CUT and room == 1:
+            elif clip_penalty and tensor not in heads and tensor.op not in _NEVER_CUT and room == 1:
                 count = tensor.size * seen.count
-                weight = caution * math.sqrt(count / highs.size) / count
+                weight = clip_penalty * math.sqrt(count / highs.size) / count
                 ranges[tensor] = -_cut(-lows, -low, high, weight), _cut(highs, high, -low, weight)
             else:
                 ranges[tensor] = low, high

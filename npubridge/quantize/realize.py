@@ -34,7 +34,7 @@ _MIN_ADDEND_RATIO = 2.0**-9
 _MARGIN = 1.01
 
 
-class Realized:
+class QuantizedGraph:
     """Each tensor of a float program, in the type that a recipe gives it."""
 
     def __init__(

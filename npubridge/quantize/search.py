@@ -18,7 +18,7 @@ from npubridge.quantize.equalize import (
 from npubridge.quantize.layerwise import compensated_weights
 from npubridge.quantize.measure import probe_errors
 from npubridge.quantize.ranges import demands, observed_ranges
-from npubridge.quantize.realize import Realized, is_gate
+from npubridge.quantize.realize import QuantizedGraph, is_gate
 from npubridge.quantize.recipe import Recipe, Step
 from npubridge.quantize.scales import plan_scales
 from npubridge.quantize.statistics import Statistics
@@ -45,7 +45,7 @@ _GATED_STRENGTHS = {
         replace(each, gate_share=share) for each in _STRENGTHS["best"] for share in (0.6, 1)
     ),
 }
-_CAUTIONS = {"fast": (), "balanced": (3.0,), "best": (30.0, 10.0, 3.0, 1.0, 0.3)}
+_CLIP_PENALTIES = {"fast": (), "balanced": (3.0,), "best": (30.0, 10.0, 3.0, 1.0, 0.3)}
 _FITS = (("compensated rounding and bias correction", False), ("refitting to earlier error", True))
 _MIN_GAIN_DB = 0.1
 _GATES_PRICE_DB = 4.0  # equalizing all gates makes a file up to a fifth slower
@@ -55,7 +55,7 @@ _MAX_LOSS_DB = 1.0  # on any one output
 @dataclass(frozen=True)
 class Settings:
     strength: Strength | None = None
-    caution: float | None = None
+    clip_penalty: float | None = None
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,9 @@ class Planner:
         demand = demands(self.program, self.types, seen)
         if factors is None:
             factors = self._factors(seen, demand, settings.strength) if settings.strength else {}
-        ranges = observed_ranges(self.program, seen, demand, factors, settings.caution, self.types)
+        ranges = observed_ranges(
+            self.program, seen, demand, factors, settings.clip_penalty, self.types
+        )
         return self.with_ranges(ranges, factors)
 
     def _factors(
@@ -98,7 +100,7 @@ class Planner:
         for pair in self.states:
             if all(tensor in ranges for tensor in pair):
                 ranges |= dict.fromkeys(pair, hull([ranges[tensor] for tensor in pair]))
-        means = self.program.ops() if self.target._mean_keeps_scale else ()
+        means = self.program.ops() if self.target.mean_keeps_scale else ()
         return Recipe(
             halved=self.halved,
             types=self.types,
@@ -122,7 +124,7 @@ class Search:
         self.steps: list[Step] = []
 
     def errors(self, recipe: Recipe) -> list[float]:
-        typed = Realized(self.planner.program, recipe, simulate=True)
+        typed = QuantizedGraph(self.planner.program, recipe, simulate=True)
         return probe_errors(typed, self.calibration, self.demand)
 
     def _is_kept(self, name: str, old: list[float], new: list[float], least: float) -> bool:
@@ -162,7 +164,9 @@ class Search:
                 bases = [known] if known else _GATED_STRENGTHS[effort]
                 options = [Settings(replace(each, gates=kinds)) for each in bases]
                 chosen = improved(f"equalization through {name}", chosen, options)
-        if options := [replace(chosen, caution=caution) for caution in _CAUTIONS[effort]]:
+        if options := [
+            replace(chosen, clip_penalty=clip_penalty) for clip_penalty in _CLIP_PENALTIES[effort]
+        ]:
             chosen = improved("range clipping", chosen, options)
         return chosen, min(tried(chosen)[0][: len(program.outputs)])
 

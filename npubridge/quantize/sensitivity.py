@@ -17,7 +17,7 @@ from npubridge.ir.ops import evaluate, is_move, is_weighted
 from npubridge.ir.program import Program
 from npubridge.ir.tensor import QUANTIZED, Array, Tensor
 from npubridge.quantize.dynamic import is_table
-from npubridge.quantize.realize import Realized
+from npubridge.quantize.realize import QuantizedGraph
 from npubridge.quantize.recipe import Recipe
 from npubridge.quantize.taps import Feed, run_taps
 from npubridge.quantize.weights import stored_weights
@@ -89,7 +89,7 @@ def backward_passes(
         op for x in dict.fromkeys(program.outputs.values()) for op in x.readers if op.op == "output"
     ]
     sinks = [op for op in sinks if names is None or op.attrs["name"] in names]
-    floats = Realized(program, Recipe())
+    floats = QuantizedGraph(program, Recipe())
     runs = run_taps(floats.inputs, [floats.real(sink.inputs[0]) for sink in sinks], feeds)
     energies = np.sum([[_energy(x.astype(np.float32)) for x in each] for _, each in runs], axis=0)
     for feed in feeds:

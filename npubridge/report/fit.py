@@ -6,8 +6,8 @@ from npubridge.report.data import MemoryUse, OpEntry, TensorEntry
 from npubridge.report.text import byte_size, place_of
 from npubridge.targets import facts
 from npubridge.targets.advice import port_transposes
+from npubridge.targets.arm.micro import TFLITE_MICRO
 from npubridge.targets.memory import constant_bytes, peak, size_in_bytes
-from npubridge.targets.micro import TFLITE_MICRO
 from npubridge.targets.target import Target
 from npubridge.tflite.model import FileModel
 from npubridge.tflite.versions import oldest_runtime
@@ -19,7 +19,7 @@ _LARGE_TRANSPOSE = 2**15  # elements
 
 def placement_basis(target: Target) -> str | None:
     """Such as "ethos-u55-256 with Vela 5.2"."""
-    return " with ".join(filter(None, (target._accelerator, target._rules_from))) or None
+    return " with ".join(filter(None, (target.accelerator, target.rules_from))) or None
 
 
 def min_runtime(file: FileModel) -> str:
@@ -31,7 +31,7 @@ def estimated_memory(
     file: FileModel, target: Target, ops: Sequence[OpEntry], budget: int | None = None
 ) -> MemoryUse | None:
     """For microcontrollers, and wherever there is a budget."""
-    if target._cpu is not TFLITE_MICRO and budget is None:
+    if target.cpu_runtime is not TFLITE_MICRO and budget is None:
         return None
     names = {tensor: name for name, tensor in file.inputs.items()}
     names |= {t: place_of(e) for op, e in zip(file.operators, ops, strict=True) for t in op.outputs}
@@ -65,16 +65,16 @@ def budget_warnings(memory: MemoryUse | None) -> Iterator[str]:
 
 def missing_kernels(file: FileModel, target: Target, ops: Sequence[OpEntry]) -> Iterator[str]:
     """A warning for each kind of CPU op that the target's runtime cannot run."""
-    if target._cpu is None:
+    if (runtime := target.cpu_runtime) is None:
         return
     places: dict[tuple[str, str], str] = {}
     for op, entry in zip(file.operators, ops, strict=True):
-        if entry.device != "npu" and not target._cpu.has_kernel(op):
+        if entry.device != "npu" and not runtime.has_kernel(op):
             types = " to ".join(dict.fromkeys((facts.data_type(op), op.output.dtype)))
             fix = "Choose another `io_dtype`" if entry.device == "boundary" else _REPLACE
             places.setdefault((op.name, types), f"{place_of(entry)!r} on the device. {fix}.")
     for (name, types), place in places.items():
-        yield f"{target._cpu.name} has no working {name} of {types}, so the file fails at {place}"
+        yield f"{runtime.name} has no working {name} of {types}, so the file fails at {place}"
 
 
 def transpose_notes(file: FileModel, ops: Sequence[OpEntry]) -> Iterator[str]:

@@ -37,7 +37,7 @@ def inspect(content: bytes, label: str, target: Target) -> Report:
         raise damaged(label, f"its npubridge metadata is unreadable ({error!r})") from error
     for index, op in enumerate(model.operators):
         try:
-            _ = target._verdict(op), target._can_run(op), op.macs
+            _ = target.verdict(op), target.can_run(op), op.macs
         except (*_MALFORMED, ConversionError) as error:
             cause = f"op {index}, {op.name}, lacks an operand, an axis or an option ({error!r})"
             raise damaged(label, cause) from error
@@ -101,7 +101,7 @@ def _precision(model: FileModel) -> str:
 
 
 def _warnings(file: ReadFile, target: Target) -> Iterator[str]:
-    too_new = filter(target._is_too_new, file.model.operators)
+    too_new = filter(target.is_too_new, file.model.operators)
     for name, version in dict.fromkeys((op.name, op.version) for op in too_new):
         yield (
             f"The compiler of {target.name} does not know version {version} of {name}, and rejects "

@@ -13,11 +13,11 @@ from npubridge.frontend.graph import Graph
 from npubridge.frontend.readers import Model, read_with_onnx
 from npubridge.frontend.sweep import Sweep
 from npubridge.frontend.translate import Cut, start_sweep
+from npubridge.interface.open_axes import with_open_axes_fixed
+from npubridge.interface.sampling import read_frames, with_own_state
+from npubridge.options import Options, names
+from npubridge.options.selection import Selector
 from npubridge.pipeline.convert import convert
-from npubridge.pipeline.open_axes import with_open_axes_fixed
-from npubridge.pipeline.options import Options, names
-from npubridge.pipeline.sampling import read_frames, with_own_state
-from npubridge.pipeline.schemes import Selector
 from npubridge.report.text import counted
 from npubridge.samples.batches import peek
 from npubridge.samples.feeds import InputSpec, Samples, is_random
@@ -57,9 +57,9 @@ def convert_segments(
             "`split_outputs` does not apply to segments. Name the parts with `outputs`, or leave "
             "the join to the host with `host`."
         )
-    options = replace(options, state=source._state | dict(options.state))
+    options = replace(options, state=source.state | dict(options.state))
     options = replace(options, cut=with_open_axes_fixed(source, options, []))
-    sweep = start_sweep(source, options.cut, options.target._lineage, [])
+    sweep = start_sweep(source, options.cut, options.target.lineage, [])
     sweep.allows_sequences = False  # a segment can pass on only tensors
     parts = plan(model, sweep, names("host", host))
     inputs = _inputs(sweep, parts, options.cut)
@@ -87,7 +87,7 @@ def convert_segments(
             segments.append(HostSegment(part.model, part.causes, session_options))
         else:
             options.progress(f"Converting segment {index}")
-            samples = calibration if feeds is None else _picked(feeds, list(part._inputs))
+            samples = calibration if feeds is None else _picked(feeds, list(part.inputs))
             result = convert(part, _options_for(part, sweep, options), samples)
             if not any(isinstance(earlier, TfliteSegment) for earlier in segments):
                 warn_of_normalisation(result, options)
@@ -114,7 +114,7 @@ def _read_by(parts: Sequence[Graph | HostPart]) -> list[str]:
         name
         for part in parts
         for name in (
-            part._inputs if isinstance(part, Graph) else (x.name for x in part.model.graph.input)
+            part.inputs if isinstance(part, Graph) else (x.name for x in part.model.graph.input)
         )
     ]
 
@@ -125,8 +125,8 @@ def _picked(feeds: Iterable[Mapping[str, Any]], wanted: Sequence[str]) -> Iterab
 
 def _options_for(part: Graph, sweep: Sweep, options: Options) -> Options:
     """The options that concern one file. Tensors between segments keep the source's form."""
-    ends = [name for name in part._inputs if name in sweep.inputs]
-    ends += [name for name in part._outputs if name in sweep.outputs]
+    ends = [name for name in part.inputs if name in sweep.inputs]
+    ends += [name for name in part.outputs if name in sweep.outputs]
 
     def by_name(given: str | Mapping[str, str], candidates: Iterable[str]) -> dict[str, str]:
         if isinstance(given, str):
@@ -156,10 +156,10 @@ def _options_for(part: Graph, sweep: Sweep, options: Options) -> Options:
 
 
 def _has_classes(part: Graph, sweep: Sweep, options: Options) -> bool:
-    outputs = [sweep.values[name] for name in part._outputs if name in sweep.outputs]
+    outputs = [sweep.values[name] for name in part.outputs if name in sweep.outputs]
     return any(len(options.labels) in output.shape for output in outputs)
 
 
 def _matches(pattern: str, graph: Graph) -> bool:
-    nodes = {node.name: node for node in graph._nodes}
+    nodes = {node.name: node for node in graph.nodes}
     return Selector(nodes).selects([pattern], [*nodes], "")

@@ -25,7 +25,7 @@ def plan(model: ModelProto, sweep: Sweep, forced: Collection[str]) -> list[Graph
     protos = Protos(model, sweep)
     causes = _host_nodes(sweep, protos, forced)
     constants = {name: tensor for name, tensor in sweep.values.items() if tensor.is_constant}
-    nodes = sweep.graph._needed(sweep.outputs, sweep.inputs | constants)
+    nodes = sweep.graph.needed(sweep.outputs, sweep.inputs | constants)
     for node in nodes:
         if cut := [name for name in node.outputs if name in sweep.inputs]:
             raise ConversionError(
@@ -56,20 +56,20 @@ def plan(model: ModelProto, sweep: Sweep, forced: Collection[str]) -> list[Graph
             parts.append(HostPart(protos.model(stage, outputs), reasons))
         else:
             parts.append(_subgraph(sweep, stage, outputs or sweep.outputs))
-        wanted.update(name for node in stage for name in node._reads() if name not in constants)
+        wanted.update(name for node in stage for name in node.reads() if name not in constants)
     return parts[::-1]
 
 
 def _host_nodes(sweep: Sweep, protos: Protos, forced: Collection[str]) -> dict[str, str]:
     """Go through the nodes, with stand-ins for what the host gives, and say why it has each."""
-    known = {key for node in sweep.graph._nodes for key in (node.name, node.op_type)}
+    known = {key for node in sweep.graph.nodes for key in (node.name, node.op_type)}
     if unknown := [name for name in forced if name not in known]:
         raise ConversionError(f"`host` names {unknown}, which is no node or op type of the model.")
     causes = {}
     for node in sweep.nodes:
         if node.name in forced or node.op_type in forced:
             cause = "`host` names it."
-        elif unfixed := [name for name in node._reads() if name not in sweep.values]:
+        elif unfixed := [name for name in node.reads() if name not in sweep.values]:
             cause = f"{unfixed[0]!r} has no fixed shape and type that a .tflite file could take."
         else:
             sweep.add_node(node)
@@ -87,7 +87,7 @@ def _stages(nodes: Sequence[Node], on_host: Collection[str]) -> list[list[Node]]
     stages: list[list[Node]] = []
     ready: dict[str, int] = {}
     for node in nodes:
-        stage = max((ready.get(name, 0) for name in node._reads()), default=0)
+        stage = max((ready.get(name, 0) for name in node.reads()), default=0)
         stage += (stage + (node.name in on_host)) % 2
         ready |= dict.fromkeys(node.outputs, stage)
         stages += [[] for _ in range(stage + 1 - len(stages))]
@@ -110,13 +110,13 @@ def _subgraph(sweep: Sweep, stage: Sequence[Node], outputs: Sequence[str]) -> Gr
         for name, tensor in sweep.values.items()
         if name not in made and tensor.steps is None
     }
-    nodes = sweep.graph._needed(outputs, given)
+    nodes = sweep.graph.needed(outputs, given)
     graph = Graph(sweep.graph.framework, sweep.graph.opset)
     for node in nodes:
-        graph._add(node)
-    read = {*outputs, *(name for node in nodes for name in node._reads())}
+        graph.add(node)
+    read = {*outputs, *(name for node in nodes for name in node.reads())}
     for name, tensor in given.items():
-        if name not in read or name in graph._defined:
+        if name not in read or name in graph.defined:
             continue
         if tensor.is_constant:
             graph.constant(name, tensor.value)

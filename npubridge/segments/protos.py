@@ -45,7 +45,7 @@ class Protos:
         # Shapes that a model declares for standard ops are often those of one traced input.
         if node.body is None and not defs.has(node.op_type, node.domain):
             found = {name: self._declared[name] for name in outputs if name in self._declared}
-        elif all(name in self._values or name in self._open for name in node._reads()):
+        elif all(name in self._values or name in self._open for name in node.reads()):
             try:
                 inferred = infer_shapes(self.model([node], outputs), strict_mode=True)
             except _INFERENCE_ERRORS as error:
@@ -66,7 +66,7 @@ class Protos:
     def model(self, nodes: Sequence[Node], outputs: Sequence[str]) -> ModelProto:
         """The nodes as a model of their own, with folded constants as its weights."""
         made = {name for node in nodes for name in node.outputs}
-        read = [*(name for node in nodes for name in node._reads()), *outputs]
+        read = [*(name for node in nodes for name in node.reads()), *outputs]
         inputs, weights = [], []
         for name in dict.fromkeys(name for name in read if name not in made):
             if (tensor := self._values.get(name)) is not None and tensor.is_constant:

@@ -3,11 +3,11 @@
 import re
 
 from npubridge.errors import ConversionError
-from npubridge.targets.apu import APU, APU_LEGACY
-from npubridge.targets.edgetpu import EDGETPU
-from npubridge.targets.ethos_u import ETHOS_U, ETHOS_U55, ETHOS_U65, ETHOS_U85
+from npubridge.targets.arm.ethos_u import ETHOS_U, ETHOS_U55, ETHOS_U65, ETHOS_U85
+from npubridge.targets.coral.edgetpu import EDGETPU
+from npubridge.targets.litert.xnnpack import XNNPACK
+from npubridge.targets.mediatek.apu import APU, APU_LEGACY
 from npubridge.targets.target import Constraint, Target
-from npubridge.targets.xnnpack import XNNPACK
 
 __all__ = ["BUILT_IN", "Constraint", "Target", "get_target", "register_target"]
 BUILT_IN = (APU, APU_LEGACY, EDGETPU, ETHOS_U, ETHOS_U55, ETHOS_U65, ETHOS_U85, XNNPACK)

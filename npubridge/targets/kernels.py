@@ -72,7 +72,9 @@ class Kernels:
         precision = self.precision_of(op)
         if op.op == "gather" and op.inputs[0].is_constant and precision == "int16":
             # TFLite Micro has no int16 GATHER.
-            return precision if self.runs_in(op, precision) or not self.target._cpu else "int8"
+            return (
+                precision if self.runs_in(op, precision) or not self.target.cpu_runtime else "int8"
+            )
         types = [dtype for dtype in _FALLBACKS[precision] if self._has_kernel(op, dtype)]
         if self.runs(precision) and (accepted := [t for t in types if self._accepts(op, t)]):
             return accepted[0]
@@ -96,7 +98,7 @@ class Kernels:
         """Whether the accelerator runs the op in this type, or is not known to refuse it."""
         if dtype != FLOAT and not self._has_kernel(op, dtype):
             return False
-        refusal = self.target._refusal(_probe(op, dtype))
+        refusal = self.target.refusal(_probe(op, dtype))
         return refusal is None or refusal.uncertain
 
     def fails_compiler(self, op: Tensor) -> bool:
@@ -110,11 +112,13 @@ class Kernels:
 
     def _cannot_run(self, op: Tensor, dtype: str) -> bool:
         target = self.target
-        return bool(target.newest_runtime or target._cpu) and not target._can_run(_probe(op, dtype))
+        return bool(target.newest_runtime or target.cpu_runtime) and not target.can_run(
+            _probe(op, dtype)
+        )
 
     def _accepts(self, op: Tensor, dtype: str) -> bool:
         if (op, dtype) not in self._verdicts:
-            self._verdicts[op, dtype] = self.target._refusal(_probe(op, dtype)) is None
+            self._verdicts[op, dtype] = self.target.refusal(_probe(op, dtype)) is None
         return self._verdicts[op, dtype]
 
 

@@ -30,7 +30,7 @@ def legalize(program: Program, kernels: Kernels, fusions: Journal, rewrites: Jou
     lowering = [*judge.usable((*wholes, pool, dense, *basics.RULES)), lower_rank, *alternatives]
     lowering.append(_only_for(activations.gelu_as_erf, judge.is_unusable_in_float))
     journal = Journal()
-    faster = judge.usable(kernels.target._tunings)
+    faster = judge.usable(kernels.target.tunings)
     rewrite(program, [*folds, *map(judge.where_accepted, faster), *lowering], journal)
     if kernels.quantized:
         depthwise = judge.usable((judge.where_accepted(clamps.affine_as_depthwise),))
@@ -125,7 +125,7 @@ class _Judge:
 
 def _builder_for(op: Tensor) -> Builder:
     b = Builder()
-    b._scheme = op.scheme
+    b.scheme = op.scheme
     return b
 
 

@@ -46,7 +46,7 @@ def partition(
 def _placed(
     model: FileModel, target: Target, forced: Collection[Operator], min_size: int
 ) -> list[Place]:
-    verdicts = {op: _FORCED if op in forced else target._verdict(op) for op in model.operators}
+    verdicts = {op: _FORCED if op in forced else target.verdict(op) for op in model.operators}
     doubts = {op: each for op, each in verdicts.items() if each and each.uncertain}
     refusals = {op: each for op, each in verdicts.items() if each and not each.uncertain}
     readers = model.readers()
@@ -61,7 +61,7 @@ def _placed(
         after = Refusal(reason, "It moves back once the CPU ops before it are gone.")
         refusals |= {op: after for turn, ops in subgraphs.items() if turn for op in ops}
         subgraphs = {turn: ops for turn, ops in subgraphs.items() if not turn}
-    size = len if target._ranks_by_op_count else _work
+    size = len if target.ranks_by_op_count else _work
     ranked = sorted(subgraphs, key=lambda turn: -size(subgraphs[turn]))
     for rank, turn in enumerate(ranked):
         ops, refusal = subgraphs[turn], None
@@ -70,7 +70,7 @@ def _placed(
             refusal = Refusal(reason, "Lower `min_subgraph_size`.")
         elif target.max_subgraphs is not None and rank >= target.max_subgraphs:
             reason = f"{target.name} runs only the {target.max_subgraphs} largest subgraphs"
-            reason += ", by their number of ops" * target._ranks_by_op_count
+            reason += ", by their number of ops" * target.ranks_by_op_count
             refusal = Refusal(reason, "Remove the CPU ops that split the graph.")
         elif rank and _work(ops) < target.crossing_cost * _crossings(ops, readers):
             reason = "its subgraph does too little work to pay for entering and leaving it"

@@ -1,11 +1,13 @@
 """A target is data: what it runs, why it refuses the rest, and how to rewrite that."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from npubridge.errors import ConversionError
 from npubridge.ir.rewrite import Rule
+from npubridge.ir.tensor import Tensor
+from npubridge.targets.cost import Throughput
 from npubridge.tflite.model import Operator
 from npubridge.tflite.versions import Runtime, needed_runtime
 
@@ -29,7 +31,7 @@ class Constraint:
     # The evidence ends here. Conversion avoids such an op, and the report marks one that remains.
     uncertain: bool = False
 
-    def _is_broken_by(self, operator: Operator) -> bool:
+    def is_broken_by(self, operator: Operator) -> bool:
         return (not self.ops or operator.name in self.ops.split()) and not self.holds(operator)
 
 
@@ -46,6 +48,15 @@ class CpuRuntime:
     has_kernel: Callable[[Operator], bool]
     # For an op of a conversion under way, whose types the finished file may yet change.
     will_have_kernel: Callable[[Operator], bool] | None = None
+
+
+@dataclass(frozen=True)
+class WeightFormats:
+    """What a target takes besides 8-bit weights in ops with fixed scales."""
+
+    four_bits_with: tuple[str, ...] = ()  # the activation types with which 4 bits save anything
+    packed: bool = False  # two 4-bit values in a byte; otherwise its compiler compresses them
+    dynamic: bool = False  # integer weights in float ops, which scale each row as it comes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +90,10 @@ class Target:
     _ranks_by_op_count: bool = False  # `max_subgraphs` keeps those with most ops, not most work
     _accelerator: str | None = None  # what the compiler builds for, unless told otherwise
     _rules_from: str | None = None  # the compiler whose behaviour the rules describe
-    _bases: tuple[str, ...] = ()
+    _bases: tuple[str, ...] = ()  # the targets that it derives from, whose converters it shares
+    # The time of an op of the lowered graph in a type, in any unit. It is weighed against dB.
+    cost: Callable[[Tensor, str], float] = field(default_factory=Throughput)
+    weight_formats: WeightFormats = WeightFormats()
 
     def __post_init__(self) -> None:
         if unknown := [each for each in self.precisions if each not in PRECISIONS]:
@@ -109,45 +123,71 @@ class Target:
             name=name.lower(),
             constraints=(*self.constraints, *constraints),
             rewrites=(*rewrites, *self.rewrites),
-            _bases=self._lineage,
+            _bases=self.lineage,
             **fields,
         )
         return replace(derived, ops={op: n for op, n in derived.ops.items() if op not in dropped})
 
     @property
-    def _lineage(self) -> tuple[str, ...]:
+    def lineage(self) -> tuple[str, ...]:
         return self.name, *self._bases
 
-    def _is_too_new(self, operator: Operator) -> bool:
+    @property
+    def tunings(self) -> tuple[Rule, ...]:
+        return self._tunings
+
+    @property
+    def cpu_runtime(self) -> CpuRuntime | None:
+        return self._cpu
+
+    @property
+    def mean_keeps_scale(self) -> bool:
+        return self._mean_keeps_scale
+
+    @property
+    def ranks_by_op_count(self) -> bool:
+        return self._ranks_by_op_count
+
+    @property
+    def accelerator(self) -> str | None:
+        return self._accelerator
+
+    @property
+    def rules_from(self) -> str | None:
+        return self._rules_from
+
+    def is_too_new(self, operator: Operator) -> bool:
         newest = self.newest_runtime
         return newest is not None and needed_runtime(operator.name, operator.version) > newest
 
-    def _can_run(self, operator: Operator) -> bool:
+    def can_run(self, operator: Operator) -> bool:
         """Whether a file with the operator compiles, and runs on the accelerator or the CPU."""
-        if self._is_too_new(operator):
+        if self.is_too_new(operator):
             return False
-        has_kernel = self._cpu and (self._cpu.will_have_kernel or self._cpu.has_kernel)
-        return not has_kernel or has_kernel(operator) or not self._refusal(operator)
+        has_kernel = self.cpu_runtime and (
+            self.cpu_runtime.will_have_kernel or self.cpu_runtime.has_kernel
+        )
+        return not has_kernel or has_kernel(operator) or not self.refusal(operator)
 
-    def _refusal(self, operator: Operator) -> Refusal | None:
+    def refusal(self, operator: Operator) -> Refusal | None:
         """Why the operator cannot, or may not, run on the accelerator; None if it can."""
         if operator.name not in self.ops:
             return Refusal(f"{self.name} has no {operator.name}", DEFAULT_ADVICE)
         for each in self.constraints:
-            if not each.uncertain and each._is_broken_by(operator):
+            if not each.uncertain and each.is_broken_by(operator):
                 return Refusal(each.reason, each.remedy)
-        if operator.version > self.ops[operator.name] or self._is_too_new(operator):
+        if operator.version > self.ops[operator.name] or self.is_too_new(operator):
             reason = f"version {operator.version} of {operator.name} is too new for {self.name}"
             return Refusal(reason, DEFAULT_ADVICE)
         return _first_doubt((each for each in self.constraints if each.uncertain), operator)
 
-    def _verdict(self, operator: Operator) -> Refusal | None:
+    def verdict(self, operator: Operator) -> Refusal | None:
         """The refusal, or else a caveat."""
-        return self._refusal(operator) or _first_doubt(self._caveats, operator)
+        return self.refusal(operator) or _first_doubt(self._caveats, operator)
 
 
 def _first_doubt(constraints: Iterable[Constraint], operator: Operator) -> Refusal | None:
-    broken = (each for each in constraints if each._is_broken_by(operator))
+    broken = (each for each in constraints if each.is_broken_by(operator))
     return next((Refusal(each.reason, each.remedy, uncertain=True) for each in broken), None)
 
 

@@ -11,7 +11,7 @@ from npubridge.errors import ConversionError
 from npubridge.ir.tensor import Array
 from npubridge.tflite.model import FileModel
 
-Kernels = Literal["xnnpack", "in order", "builtin", "reference"]
+Backend = Literal["xnnpack", "in order", "builtin", "reference"]
 _RESOLVERS = {
     # XNNPACK without reordering, so that a graph with many taps frees each tensor early.
     "in order": OpResolverType.AUTO,
@@ -30,7 +30,7 @@ class Session:
     """One loaded file. Inputs and outputs go by position, in the file's own types."""
 
     def __init__(
-        self, content: bytes, kernels: Kernels = "xnnpack", model: FileModel | None = None
+        self, content: bytes, backend: Backend = "xnnpack", model: FileModel | None = None
     ) -> None:
         """`model` lets a failure name its source node."""
         self._model = model
@@ -38,8 +38,8 @@ class Session:
             self._interpreter = Interpreter(
                 model_content=content,
                 num_threads=1,
-                experimental_op_resolver_type=_RESOLVERS[kernels],
-                experimental_disable_delegate_clustering=kernels == "in order",
+                experimental_op_resolver_type=_RESOLVERS[backend],
+                experimental_disable_delegate_clustering=backend == "in order",
             )
             self._interpreter.allocate_tensors()
         # The wrapper's own details copy every scale, which is slow with many outputs.

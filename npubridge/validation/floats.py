@@ -12,7 +12,7 @@ from npubridge.frontend.graph import Declaration
 from npubridge.frontend.readers import read_model
 from npubridge.frontend.translate import Cut, translate
 from npubridge.ir.interpret import interpret
-from npubridge.pipeline.options import constant_values
+from npubridge.options import constant_values
 from npubridge.validation.ports import source_spec
 from npubridge.validation.runner.model import Model, Port
 from npubridge.validation.runner.samples import arrange
@@ -30,18 +30,18 @@ def float_outputs(
     the float model's own state.
     """
     graph = read_model(path)
-    free = [name for name in graph._inputs if name not in constants]
+    free = [name for name in graph.inputs if name not in constants]
     names = _source_names(model.inputs, free, "inputs", path)
     if folded := [name for name in free if name not in names]:
         raise ConversionError(
             f"{path} has the inputs {folded}, which the .tflite file lacks. Give the value that "
             f"each had in the conversion, as in --constant {folded[0]}=VALUE, or omit --source."
         )
-    outputs = _source_names(model.outputs, graph._outputs, "outputs", path)
+    outputs = _source_names(model.outputs, graph.outputs, "outputs", path)
 
     def for_source(feed: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         return {
-            name: _as_declared(feed[port.name], graph._inputs[name])
+            name: _as_declared(feed[port.name], graph.inputs[name])
             for port, name in zip(model.inputs, names, strict=True)
             if port.name in feed
         }

@@ -11,8 +11,8 @@ from PIL import Image
 from npubridge import ConversionError, convert_segments, convert_subgraph
 from npubridge.api import make_options
 from npubridge.frontend.readers import read_model
+from npubridge.interface.sampling import file_feeds
 from npubridge.pipeline.prepare import prepare
-from npubridge.pipeline.sampling import file_feeds
 from tests.support import Net, op_counts, oracle, random_feeds, snr, worst_snr
 
 STATE = {"h": "next:0"}

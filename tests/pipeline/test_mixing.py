@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from npubridge import convert_subgraph, get_target
-from npubridge.pipeline.vendor import Compiler
 from npubridge.tflite.runtime import Session
+from npubridge.verify.compiler import Compiler
 from tests.quantize.test_search import SPREAD, unseen_snr
 from tests.support import Net, op_counts, operators, random_feeds, worst_snr
 

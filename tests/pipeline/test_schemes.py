@@ -58,7 +58,7 @@ def test_a_module_path_chooses_all_that_lies_in_it():
     model = chain()
     graph = read_model(model)
     for index in (2, 3):
-        graph._nodes[index] = replace(graph._nodes[index], modules=("body", "body.first"))
+        graph.nodes[index] = replace(graph.nodes[index], modules=("body", "body.first"))
     feeds = random_feeds(model, 16)
     for pattern in ("body", "body.f*"):
         result = convert_subgraph(graph, calibration=feeds, op_precision={pattern: "float32"})

@@ -13,7 +13,7 @@ import pytest
 
 from npubridge import ConversionError, Report, get_target
 from npubridge.cli import main
-from npubridge.pipeline import vendor
+from npubridge.verify import compiler as vendor
 from tests.support import Net
 
 FAILED = 2

@@ -112,7 +112,7 @@ def test_static_dense_layers_are_packed_for_xnnpack():
 
 def test_vela_compresses_four_bit_values(monkeypatch):
     pytest.importorskip("ethosu")
-    monkeypatch.setattr("npubridge.pipeline.placement.can_measure_memory", lambda _: True)
+    monkeypatch.setattr("npubridge.verify.placement.can_measure_memory", lambda _: True)
     eight, four = (static("ethos-u", weight_bits=bits).report for bits in (8, 4))
     assert not four.memory.estimated
     assert four.memory.flash_bytes < 0.7 * eight.memory.flash_bytes

@@ -87,7 +87,7 @@ def test_parts_state_samples_and_approximations_are_shown(mixed):
 def test_an_op_is_named_by_its_innermost_module():
     graph = Graph()
     graph.output(graph.node("Sin", [graph.input("x", (1, 4))], "y", name="node_7"))
-    graph._nodes[0] = replace(graph._nodes[0], modules=("body", "body.3"))
+    graph.nodes[0] = replace(graph.nodes[0], modules=("body", "body.3"))
     report = convert_subgraph(graph, "edgetpu", calibration="random", effort="fast").report
     assert [op.modules for op in report.ops if op.op == "SIN"] == [("body.3",)]
     assert "1 SIN at 'body.3'" in str(report)

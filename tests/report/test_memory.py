@@ -7,7 +7,8 @@ import sys
 import pytest
 
 from npubridge import Report
-from npubridge.pipeline import placement, vendor
+from npubridge.verify import compiler as vendor
+from npubridge.verify import placement
 from tests.support import Net, quantized, random_feeds
 
 

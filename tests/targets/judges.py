@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from npubridge import get_target
-from npubridge.pipeline.vendor import Compiler
-from npubridge.targets.micro import TFLITE_MICRO
+from npubridge.targets.arm.micro import TFLITE_MICRO
 from npubridge.tflite.reader import read
 from npubridge.tflite.runtime import Session
+from npubridge.verify.compiler import Compiler
 
 
 def assert_vela_agrees(result):

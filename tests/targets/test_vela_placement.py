@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from npubridge import convert_subgraph, get_target
-from npubridge.pipeline.vendor import Compiler
 from npubridge.tflite.reader import read
+from npubridge.verify.compiler import Compiler
 from tests.support import Net, random_feeds
 
 pytest.importorskip("ethosu.vela")

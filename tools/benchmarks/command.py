@@ -104,7 +104,7 @@ def _complete(given: argparse.Namespace) -> None:
     target = make_options(given.target, **settings).target
     given.target = target.name
     if target.compiler == "vela":
-        given.accelerator = given.accelerator or target._accelerator
+        given.accelerator = given.accelerator or target.accelerator
         flags = ["--accelerator-config", given.accelerator, "--version"]
         check = subprocess.run([sys.executable, "-m", "ethosu.vela", *flags], capture_output=True)
         if check.returncode:

@@ -72,7 +72,7 @@ class _Reader:
             graph.constant(_text(sparse.values.name), self._tensors.read(sparse))
         for value in proto.input:
             # An input with an initializer is a weight that old exporters list twice.
-            if _text(value.name) not in graph._constants:
+            if _text(value.name) not in graph.constants:
                 graph.input(_text(value.name), *_declaration(value))
         self._add_all(graph, proto.node, scope)
         graph.output(*(_text(value.name) for value in proto.output))
@@ -108,7 +108,7 @@ class _Reader:
         function = self._functions.get((domain, proto.op_type, proto.overload))
         body = self._body(function, inputs, attributes, scope.inner()) if function else None
         opset = scope.opsets.get(domain, 0)
-        graph._add(Node(op_type, inputs, outputs, attributes, name, domain, opset, body=body))
+        graph.add(Node(op_type, inputs, outputs, attributes, name, domain, opset, body=body))
 
     def _body(
         self, proto: FunctionProto, inputs: tuple[str, ...], given: dict[str, Any], scope: _Scope
@@ -120,7 +120,7 @@ class _Reader:
         for formal, actual in zip(proto.input, inputs, strict=False):
             if actual:
                 graph.input(_text(formal), None)
-        omitted = set(map(_text, proto.input)) - set(graph._inputs)
+        omitted = set(map(_text, proto.input)) - set(graph.inputs)
         self._add_all(graph, proto.node, scope)
         graph.output(*map(_text, proto.output))
         _omit(graph, omitted)
@@ -156,9 +156,9 @@ class _Reader:
 
 def _omit(graph: Graph, names: set[str]) -> None:
     """Make the nodes that read these names go without those operands."""
-    for index, node in enumerate(graph._nodes if names else ()):
+    for index, node in enumerate(graph.nodes if names else ()):
         inputs = tuple("" if name in names else name for name in node.inputs)
-        graph._nodes[index] = replace(node, inputs=inputs)
+        graph.nodes[index] = replace(node, inputs=inputs)
         for value in node.attributes.values():
             if isinstance(value, Graph):
                 _omit(value, names)

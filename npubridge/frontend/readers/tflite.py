@@ -82,14 +82,14 @@ def read_tflite(path: Path) -> TFLiteGraph:
         sides = (model.inputs, model.outputs)
         names = ({alias: reader.names[t] for alias, t in side.items()} for side in sides)
         graph.signature = Signature(file.signature_key, *names)
-    if graph._state:
-        others = [name for name, value in graph._first_state.items() if value.any()]
+    if graph.state:
+        others = [name for name, value in graph.first_state.items() if value.any()]
         start = f"the source's values, which for {others} are not zero" if others else "zero"
-        if graph.stored_types.keys() & graph._state.keys():
+        if graph.stored_types.keys() & graph.state.keys():
             start += " (in an integer tensor, the zero point)"
         graph.notes.append(
-            f"The source keeps state in variables. They are now the inputs {list(graph._state)}: "
-            f"start them at {start}, and feed them from the outputs {list(graph._state.values())}."
+            f"The source keeps state in variables. They are now the inputs {list(graph.state)}: "
+            f"start them at {start}, and feed them from the outputs {list(graph.state.values())}."
         )
     if file.other_signatures:
         graph.notes.append(
@@ -141,12 +141,12 @@ class _SubgraphReader:
                 self._operator(op)
         graph.output(*map(self._read, model.outputs.values()))
         for key, first in self.first.items():
-            graph._state[name := self.names[first]] = self._read(self.latest[key])
+            graph.state[name := self.names[first]] = self._read(self.latest[key])
             self.budget.spend(elements=first.size)
             zeros = np.zeros(first.shape, tensors.numpy_type(first))
-            graph._first_state[name] = self.starts.get(key, zeros)
+            graph.first_state[name] = self.starts.get(key, zeros)
             self.state_tensors += [first, self.latest[key]]
-        graph.output(*graph._state.values())
+        graph.output(*graph.state.values())
 
     # Tensors
 
@@ -163,7 +163,7 @@ class _SubgraphReader:
 
     def _define(self, tensor: Tensor) -> str:
         if scale := tensors.source_scale(tensor):
-            self.graph._scales[self._name(tensor)] = scale
+            self.graph.scales[self._name(tensor)] = scale
         return self._name(tensor)
 
     def _input(self, tensor: Tensor) -> None:
@@ -181,7 +181,7 @@ class _SubgraphReader:
         if tensor.op == "omitted":
             return ""
         name = self._name(tensor)
-        if name in self.graph._defined:
+        if name in self.graph.defined:
             return name
         if not tensor.is_constant:
             return ""
@@ -215,7 +215,7 @@ class _SubgraphReader:
         outputs = [*map(self._define, results)]
         outputs += [self._imaginary(tensor) for tensor in results if tensor.dtype == "complex64"]
         domain = "complex" if any(isinstance(each, tuple) for each in inputs) else ""
-        self.graph._add(
+        self.graph.add(
             Node(
                 op_type(op),
                 tuple(inputs),

@@ -28,8 +28,8 @@ class TorchGraph(Graph):
 
     def __init__(self, graph: Graph, buffers: State) -> None:
         vars(self).update(vars(graph))
-        self._state = {name: output for name, (output, _) in buffers.items()}
-        self._first_state = {name: value for name, (_, value) in buffers.items()}
+        self.state = {name: output for name, (output, _) in buffers.items()}
+        self.first_state = {name: value for name, (_, value) in buffers.items()}
 
 
 def is_torch_model(model: object) -> bool:
@@ -139,12 +139,12 @@ def add_module_paths(graph: Graph, model: ModelProto) -> None:
     if model.producer_name != "pytorch":
         return
     protos = {tuple(proto.output): proto for proto in model.graph.node}
-    for index, node in enumerate(graph._nodes):
+    for index, node in enumerate(graph.nodes):
         if proto := protos.get(node.outputs):
             # Containers such as ModuleList are never called, so only their children are recorded.
             parts = [path.split(".") for path in _recorded_paths(proto) if path]
             paths = (".".join(each[: n + 1]) for each in parts for n in range(len(each)))
-            graph._nodes[index] = replace(node, modules=tuple(dict.fromkeys(paths)))
+            graph.nodes[index] = replace(node, modules=tuple(dict.fromkeys(paths)))
 
 
 def _recorded_paths(node: NodeProto) -> list[str]:

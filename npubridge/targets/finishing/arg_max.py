@@ -32,7 +32,7 @@ def _rewritten(file: FileModel, op: Operator, target: Target) -> FileModel:
     chain = _with_reshapes_and_casts(file, op)
     old = chain[-1].output
     is_byte_output = old.dtype == "uint8" and old in file.outputs.values()
-    if not (target._refusal(op) or is_byte_output):
+    if not (target.refusal(op) or is_byte_output):
         return file
     result = _index_of_maximum(x, axis)
     if result.shape != old.shape:
@@ -45,7 +45,7 @@ def _rewritten(file: FileModel, op: Operator, target: Target) -> FileModel:
         if old.dtype != "float32":
             result = Tensor("cast", old.shape, old.dtype, (result,))
     operators = operators_for(result, op, new)
-    if any(target._refusal(each) for each in operators if each.output.quant):
+    if any(target.refusal(each) for each in operators if each.output.quant):
         return file
     place = file.operators.index(op)
     rest = [each for each in file.operators[place:] if each not in chain]

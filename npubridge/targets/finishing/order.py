@@ -14,7 +14,7 @@ def cpu_first(file: FileModel, target: Target) -> FileModel:
     file = _transposing_before_requantizing(file, target)
     ready, first, rest = set(file.inputs.values()), [], []
     for op in file.operators:
-        refusal = target._refusal(op)
+        refusal = target.refusal(op)
         if refusal and not refusal.uncertain and ready.issuperset(op.operands):
             ready.update(op.outputs)
             first.append(op)
@@ -31,7 +31,7 @@ def _transposing_before_requantizing(file: FileModel, target: Target) -> FileMod
         if cast.name != "QUANTIZE" or len(after) != 1 or cast.output in file.outputs.values():
             continue
         (move,) = after
-        if move.name == "TRANSPOSE" and target._refusal(move):
+        if move.name == "TRANSPOSE" and target.refusal(move):
             x = cast.inputs[0]
             moved = replace(move.output, dtype=x.dtype, quant=x.quant)
             inputs = [x, *move.inputs[1:]]

@@ -40,7 +40,7 @@ def test_result_is_paddles(model, case):
 @pytest.mark.parametrize("case", expected("legacy/lone_quantizers")[1])
 def test_a_lone_quantization_op_gives_paddles_result(case):
     model, (x, wanted) = DATA / "legacy/lone_quantizers", expected("legacy/lone_quantizers")
-    output = read_model(model)._outputs[list(wanted).index(case)]
+    output = read_model(model).outputs[list(wanted).index(case)]
     assert_same(wanted[case], only_output(in_float(model, x, outputs=[output]), x))
 
 

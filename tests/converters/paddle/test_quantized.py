@@ -29,8 +29,8 @@ def scales(result):
 def stored_thresholds(style):
     """Of the activations that Paddle rounds, in running order."""
     graph = read_model(DATA / style)
-    nodes = graph._needed(graph._outputs, {})
-    return [graph._constants[n.inputs[1]].item() for n in nodes if "moving_average" in n.op_type]
+    nodes = graph.needed(graph.outputs, {})
+    return [graph.constants[n.inputs[1]].item() for n in nodes if "moving_average" in n.op_type]
 
 
 @pytest.mark.parametrize("style", STYLES)
@@ -53,7 +53,7 @@ def test_calibration_moves_no_given_scale(style):
 @pytest.mark.parametrize("style", ["quantized/frozen", "quantized/linear_pairs"])
 def test_weights_keep_their_codes(style):
     graph = read_model(DATA / style)
-    (codes,) = (array for array in graph._constants.values() if array.shape == (6, 6, 1, 1))
+    (codes,) = (array for array in graph.constants.values() if array.shape == (6, 6, 1, 1))
     root = flatbuffer(result := convert_subgraph(DATA / style, "apu"))
     weight = product_inputs(result)[2][1]
     np.testing.assert_array_equal(root.buffers[weight.buffer].data.view(np.int8), codes.ravel())

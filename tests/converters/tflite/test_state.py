@@ -174,7 +174,7 @@ def test_a_resource_variable_becomes_state_or_a_weight(tmp_path):
 
 def test_a_state_that_does_not_start_at_zero_says_so(tmp_path):
     graph = read_tflite(streaming(1.5).save(tmp_path))
-    np.testing.assert_array_equal(graph._first_state["window"], np.full((3, 2), 1.5))
+    np.testing.assert_array_equal(graph.first_state["window"], np.full((3, 2), 1.5))
     assert "['window'] are not zero" in graph.notes[0]
 
 

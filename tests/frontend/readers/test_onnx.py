@@ -77,7 +77,7 @@ def test_attributes_are_plain_values():
     model.graph.node[0].attribute.append(
         helper.make_attribute("table", numpy_helper.from_array(ints(4)))
     )
-    attributes = dict(read_model(model)._nodes[0].attributes)
+    attributes = dict(read_model(model).nodes[0].attributes)
     assert attributes.pop("table").tolist() == [4]
     assert attributes == {"text": "é", "texts": ["a"], "numbers": [1, 2], "real": 0.5}
 
@@ -122,7 +122,7 @@ def test_external_data_is_found_beside_the_model(tmp_path, monkeypatch):
     (tmp_path / "deep").mkdir()
     onnx.save(model, tmp_path / "deep/m.onnx", save_as_external_data=True, size_threshold=0)
     monkeypatch.chdir(tmp_path)
-    for name, array in read_model("deep/m.onnx")._constants.items():
+    for name, array in read_model("deep/m.onnx").constants.items():
         np.testing.assert_array_equal(array, weights[name], strict=True)
 
 
@@ -133,7 +133,7 @@ def test_a_download_cache_of_links_is_followed(tmp_path):
     onnx.save(chain(), blobs / "m", save_as_external_data=True, size_threshold=0, location="data")
     (snapshot / "m.onnx").symlink_to(blobs / "m")
     (snapshot / "data").symlink_to(blobs / "data")
-    np.testing.assert_array_equal(read_model(snapshot / "m.onnx")._constants["w"], floats(3))
+    np.testing.assert_array_equal(read_model(snapshot / "m.onnx").constants["w"], floats(3))
 
 
 def calling_functions():

@@ -129,7 +129,7 @@ def test_a_damaged_program_file_is_refused(tmp_path, capsys):
 def test_exported_onnx_files_keep_their_module_paths(tmp_path, dynamo):
     example = (torch.randn(1, 3, 5, 6),)
     torch.onnx.export(Classifier().eval(), example, tmp_path / "m.onnx", dynamo=dynamo)
-    paths = {node.op_type: node.modules for node in read_model(tmp_path / "m.onnx")._nodes}
+    paths = {node.op_type: node.modules for node in read_model(tmp_path / "m.onnx").nodes}
     assert (paths["Tanh"], paths["Gemm"]) == (("body", "body.3"), ("heads", "heads.0"))
 
 

@@ -26,7 +26,7 @@ def read_paddle(path: Path) -> Graph:
     for name, array in model.weights.items():
         graph.constant(name, array)
     for node in model.nodes:
-        graph._add(node)
+        graph.add(node)
     graph.output(*model.outputs)
     for name, scale in recorded_scales(model).items():
         graph.set_scale(name, scale)

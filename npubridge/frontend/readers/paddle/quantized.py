@@ -36,7 +36,7 @@ def use_real_values(model: Model) -> None:
     model.nodes = [new for node in model.nodes for new in _with_real_weights(model, node)]
     model.nodes = [_without_observer(model, node) for node in model.nodes]
     producers = model.producers()
-    uses = Counter([*(name for node in model.nodes for name in node._reads()), *model.outputs])
+    uses = Counter([*(name for node in model.nodes for name in node.reads()), *model.outputs])
     edits: dict[Node, list[Node]] = {}
     for node in model.nodes:
         source = producers.get(operand(node, 0))

@@ -119,7 +119,7 @@ class _Flow:
         return self.aliases.get(name, name)
 
     def operands(self, node: Node) -> list[str]:
-        return [name for name in map(self.origin, node._reads()) if name in self.computed]
+        return [name for name in map(self.origin, node.reads()) if name in self.computed]
 
     def only_reader(self, name: str) -> Node | None:
         return self.readers[name][0] if len(self.readers[name]) == 1 else None

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from npubridge.pipeline.options import Options
+from npubridge.options import Options
 from npubridge.pipeline.prepare import Prepared
 from npubridge.report import Report
 from npubridge.report.data import PortEntry
@@ -67,7 +67,7 @@ def _fixes(model: Prepared, options: Options, report: Report, has_layers: bool) 
             yield 'effort="balanced"'
     if not kernels.quantized:
         return
-    if "xnnpack" in kernels.target._lineage:
+    if "xnnpack" in kernels.target.lineage:
         yield 'precision="dynamic"'
     if kernels.default == "uint8":
         yield 'precision="int8"'

@@ -123,7 +123,7 @@ def _is_probability(piece: Tensor) -> bool:
 def _sliced(tensor: Tensor, axis: int, wanted: range) -> Tensor:
     """The slice, taken before the joins so that it never shares a tensor with the other parts."""
     b = Builder()
-    b._sources = tensor.sources
+    b.sources = tensor.sources
     if len(wanted) == tensor.shape[axis]:
         return tensor
     if tensor.op == "concat" and tensor.attrs["axis"] != axis:
@@ -152,7 +152,7 @@ def _sliced_before(b: Builder, view: Tensor, axis: int, wanted: range) -> Tensor
         return None
     for inner, span in enumerate(spans):
         x = _sliced(x, inner, span)
-    return b._view(x, shuffle, picked.shape)
+    return b.view(x, shuffle, picked.shape)
 
 
 def _as_shuffle(order: Array) -> Shuffle | None:

@@ -4,14 +4,14 @@ from dataclasses import replace
 
 from npubridge.errors import ConversionError
 from npubridge.ir.tensor import Tensor
-from npubridge.pipeline.options import Options
+from npubridge.options import Options
 from npubridge.pipeline.prepare import Prepared
-from npubridge.pipeline.vendor import can_measure_memory, measure_memory
 from npubridge.report import Report, fit
 from npubridge.report.entries import op_entries, port_entry, rule_entries
 from npubridge.report.text import counted, fallbacks
 from npubridge.targets.partition import partition
 from npubridge.tflite.model import FileModel
+from npubridge.verify.compiler import can_measure_memory, measure_memory
 
 _QUICK_FOR_VELA = 2**21  # bytes; it needs a second or two for each megabyte of weights
 _RETYPED = {
@@ -38,7 +38,7 @@ def placement_report(
     model: Prepared, options: Options, file: FileModel, errors: dict[Tensor, tuple[float, float]]
 ) -> Report:
     target = options.target
-    for op in filter(target._is_too_new, file.operators):
+    for op in filter(target.is_too_new, file.operators):
         is_half = "float16" in (op.inputs[0].dtype, op.output.dtype)
         fix = (
             "Use another `io_dtype`"

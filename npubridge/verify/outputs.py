@@ -9,10 +9,9 @@ from npubridge.ir.interpret import work
 from npubridge.ir.tensor import Array
 from npubridge.pipeline.prepare import Prepared
 from npubridge.pipeline.recipes import Decision
-from npubridge.pipeline.reference import by_source, compared, unlike_parts
 from npubridge.quantize.calibrate import Sample
 from npubridge.quantize.measure import decibels, energy
-from npubridge.quantize.realize import Realized
+from npubridge.quantize.realize import QuantizedGraph
 from npubridge.quantize.store import Store
 from npubridge.quantize.taps import Feed
 from npubridge.report import Report
@@ -22,6 +21,7 @@ from npubridge.result import run_real
 from npubridge.tflite.model import FileModel
 from npubridge.tflite.runtime import Session
 from npubridge.tflite.writer import write
+from npubridge.verify.reference import by_source, compared, unlike_parts
 
 Run = Callable[[Feed], list[Array]]
 _OWN_SAMPLES = 2  # on which the file itself is compared with its copy
@@ -110,7 +110,7 @@ def _held_out_runner(decision: Decision, report: Report) -> Run | None:
     model = decision.model
     if decision.check_recipe is None or not model.kernels.quantized:
         return None
-    file = Realized(model.program, decision.check_recipe, model.inputs, simulate=True).model(
+    file = QuantizedGraph(model.program, decision.check_recipe, model.inputs, simulate=True).model(
         model.outputs
     )
     inputs, outputs = (

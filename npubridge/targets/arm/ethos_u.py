@@ -7,12 +7,21 @@ from npubridge.lowering.alternatives import ALTERNATIVES
 from npubridge.lowering.tiling import resize_by_image
 from npubridge.lowering.tunings import patches_as_rows, row_peak_in_lanes
 from npubridge.targets import facts
+from npubridge.targets.arm.micro import TFLITE_MICRO
+from npubridge.targets.cost import Throughput
 from npubridge.targets.facts import is_valid_padding, kernel, reduced_axes, strides
-from npubridge.targets.micro import TFLITE_MICRO
-from npubridge.targets.target import Constraint, Target, any_version
+from npubridge.targets.target import Constraint, Target, WeightFormats, any_version
 from npubridge.tflite.model import Operator
 
 _MAX_SUM = 8_323_072
+# Fitted to Vela's estimates for an Ethos-U65 with 256 MACs. Float ops fall to the microcontroller.
+_COST = Throughput(
+    casts=1,
+    softmax_passes=10,
+    cached_elements=2**19,
+    fuses_tables=True,
+    slowdowns=(("int16", 2.0), ("float32", 100.0)),
+)
 
 
 def _mean_axes_fit(op: Operator) -> bool:
@@ -223,6 +232,8 @@ ETHOS_U = Target(
     constraints=(_types(_U55_PLAIN), *_COMMON, *_U55_ONLY),
     rewrites=(resize_by_image, *ALTERNATIVES),
     compiler="vela",
+    cost=_COST,
+    weight_formats=WeightFormats(("int8", "int16")),
     _tunings=(patches_as_rows, row_peak_in_lanes),
     _cpu=TFLITE_MICRO,
     _accelerator="ethos-u55-256",

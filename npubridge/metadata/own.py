@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from npubridge.frontend.readers.tflite import TFLiteGraph
 from npubridge.layout.boundary import Port
-from npubridge.pipeline.options import Options
+from npubridge.metadata.standard import standard_metadata
+from npubridge.options import Options
 from npubridge.pipeline.prepare import Prepared
-from npubridge.pipeline.standard_metadata import standard_metadata
 from npubridge.tflite import model_metadata as standard
 from npubridge.tflite.model import METADATA_VERSION, FileModel, public_name
 from npubridge.tflite.writer import write

@@ -2,8 +2,9 @@
 
 from npubridge.lowering import activations, arrangements, tunings, windows
 from npubridge.targets import facts
+from npubridge.targets.cost import Throughput
 from npubridge.targets.facts import is_quantized, scale
-from npubridge.targets.target import Constraint, Target, any_version
+from npubridge.targets.target import Constraint, Target, WeightFormats, any_version
 from npubridge.tflite.model import Operator
 
 _FLOAT_ONLY = f"""
@@ -16,6 +17,14 @@ _ALL_TYPES = f"""
     SPACE_TO_DEPTH SPLIT STRIDED_SLICE SUB SUM TANH TRANSPOSE
 """
 _BUILTIN = "It runs on LiteRT's builtin kernel, which costs time only if the tensor is large."
+# One x86 core with dot-product instructions. XNNPACK leaves int16 to the reference kernels.
+_COST = Throughput(
+    macs=64,
+    elements=12,
+    lanes=8,
+    depthwise_slowdown=8,
+    slowdowns=(("int16", 50.0), ("float16", 3.0), ("float32", 3.0)),
+)
 
 
 def _ratios(op: Operator) -> list[float]:
@@ -97,5 +106,7 @@ XNNPACK = Target(
         windows.average_as_depthwise,
     ),
     symmetric_matmul=True,
+    cost=_COST,
+    weight_formats=WeightFormats(("int8",), packed=True, dynamic=True),
     _tunings=(tunings.pixels_as_channels, tunings.spread_as_pointwise),
 )

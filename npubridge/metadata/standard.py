@@ -9,7 +9,7 @@ from npubridge.errors import ConversionError
 from npubridge.frontend.readers.tflite import TFLiteGraph
 from npubridge.ir.tensor import Tensor
 from npubridge.layout.boundary import Port
-from npubridge.pipeline.options import Options
+from npubridge.options import Options
 from npubridge.report.text import counted
 from npubridge.tflite import model_metadata as standard
 from npubridge.tflite.model import FileModel

@@ -13,7 +13,7 @@ from npubridge.fusions.masks import masks_by_input
 from npubridge.ir.interpret import interpret
 from npubridge.ir.program import Program
 from npubridge.ir.tensor import Array
-from npubridge.pipeline.options import Options
+from npubridge.options import Options
 from npubridge.quantize.taps import Feed
 from npubridge.report.text import counted
 from npubridge.samples.batches import peek
@@ -56,7 +56,7 @@ def read_frames(
     if first:
         start, samples = peek(samples)
         given = glimpses(start, [spec.name for spec in specs if spec.name not in state], aliases)
-        known = graph._first_state
+        known = graph.first_state
         first = {name: known.get(name, zero) for name, zero in first.items() if name not in given}
         if len(first) == len(specs):
             raise ConversionError(
@@ -78,7 +78,7 @@ def read_frames(
 def input_aliases(graph: Graph) -> dict[str, str]:
     """The other names that a .tflite file's signature has for its inputs."""
     aliases = graph.signature.inputs if isinstance(graph, TFLiteGraph) else {}
-    return {alias: name for alias, name in aliases.items() if alias not in graph._inputs}
+    return {alias: name for alias, name in aliases.items() if alias not in graph.inputs}
 
 
 def with_own_state(

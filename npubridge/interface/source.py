@@ -10,16 +10,16 @@ from npubridge.frontend.graph import Graph
 from npubridge.frontend.readers.tflite import TFLiteGraph
 from npubridge.frontend.readers.torch import TorchGraph
 from npubridge.frontend.translate import translate
+from npubridge.interface.open_axes import with_open_axes_fixed
+from npubridge.interface.sampling import source_feeds
+from npubridge.interface.split_outputs import split_outputs
 from npubridge.ir.builder import Builder
 from npubridge.ir.ops import is_move
 from npubridge.ir.program import Program
 from npubridge.ir.tensor import Tensor
 from npubridge.layout.boundary import Port
-from npubridge.pipeline.open_axes import with_open_axes_fixed
-from npubridge.pipeline.options import Options
-from npubridge.pipeline.sampling import source_feeds
-from npubridge.pipeline.split_outputs import split_outputs
-from npubridge.pipeline.standard_metadata import check_labels
+from npubridge.metadata.standard import check_labels
+from npubridge.options import Options
 
 Ports = dict[str, Port]
 _SPLIT_SAMPLES = 2
@@ -33,16 +33,16 @@ def source_program(
     if isinstance(graph, TFLiteGraph):
         options = _with_tensor_names(graph, options)
         notes += graph.notes
-    options = replace(options, state=graph._state | dict(options.state))
+    options = replace(options, state=graph.state | dict(options.state))
     cut = with_open_axes_fixed(graph, options, notes)
-    source = translate(graph, cut, options.target._lineage, notes)
+    source = translate(graph, cut, options.target.lineage, notes)
     # A cut may leave out a state that the model declares.
     cut_off = [
-        n for n, out in graph._state.items() if n not in source.inputs or out not in source.outputs
+        n for n, out in graph.state.items() if n not in source.inputs or out not in source.outputs
     ]
     options = replace(options, state={n: o for n, o in options.state.items() if n not in cut_off})
     if isinstance(graph, TorchGraph):
-        notes += [_buffer_note(graph, name) for name in graph._state if name in options.state]
+        notes += [_buffer_note(graph, name) for name in graph.state if name in options.state]
     if isinstance(graph, TFLiteGraph):
         options = _with_stored_ports(graph, source, options)
     if options.split_outputs:
@@ -60,7 +60,7 @@ def _with_tensor_names(graph: TFLiteGraph, options: Options) -> Options:
     def renamed(given: Any, *sides: Mapping[str, str]) -> Any:
         if isinstance(given, str):
             return given
-        aliases = {k: v for side in sides for k, v in side.items() if k not in graph._defined}
+        aliases = {k: v for side in sides for k, v in side.items() if k not in graph.defined}
         return {aliases.get(name, name): value for name, value in given.items()}
 
     inputs, outputs, cut = graph.signature.inputs, graph.signature.outputs, options.cut
@@ -88,10 +88,10 @@ def _with_stored_ports(graph: TFLiteGraph, source: Program, options: Options) ->
 
 
 def _buffer_note(graph: TorchGraph, name: str) -> str:
-    start = "the buffer's value, which is not zero" if graph._first_state[name].any() else "zero"
+    start = "the buffer's value, which is not zero" if graph.first_state[name].any() else "zero"
     return (
         f"The buffer {name!r} is now an input. Start it at {start}, and feed it from the output "
-        f"{graph._state[name]!r}."
+        f"{graph.state[name]!r}."
     )
 
 
@@ -123,7 +123,7 @@ def _with_int32_ports(program: Program, options: Options) -> Program:
             _read_instead(program, old, inputs[name], name)
     for name, tensor in program.outputs.items():
         if _becomes_int32(name, tensor, options.io_dtype):
-            b._sources = tensor.sources or (name,)
+            b.sources = tensor.sources or (name,)
             is_widened = tensor.op == "cast" and tensor.inputs[0].dtype == "int32"
             tensor = tensor.inputs[0] if is_widened else b.cast(tensor, "int32")
         outputs[name] = tensor
@@ -146,12 +146,12 @@ def _read_instead(program: Program, old: Tensor, narrow: Tensor, name: str) -> N
     b, pending = Builder(), [(old, narrow)]
     while pending:
         old, narrow = pending.pop()
-        b._sources = (name,)
+        b.sources = (name,)
         widened = b.cast(narrow, old.dtype)
         if old.readers:
             program.replace(old, widened)
         for reader in widened.readers:
-            b._sources = reader.sources
+            b.sources = reader.sources
             if reader.op == "cast":
                 program.replace(reader, b.cast(narrow, reader.dtype))
             elif reader.op == "gather" and reader.inputs[0] is not widened:

@@ -11,7 +11,7 @@ from npubridge.frontend.graph import Node
 from npubridge.ir.ops import encode, is_elementwise, is_move
 from npubridge.ir.program import Program
 from npubridge.ir.tensor import Scheme, Tensor
-from npubridge.pipeline.options import Options
+from npubridge.options import Options
 from npubridge.targets.kernels import FLOAT
 
 _OPERATORS = {name for name in vars(BuiltinOperator) if name.isupper()}

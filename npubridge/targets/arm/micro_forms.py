@@ -9,8 +9,8 @@ import numpy as np
 from npubridge.ir.builder import Builder
 from npubridge.ir.tensor import MAX_RANK, Quant, Tensor, constant
 from npubridge.targets import facts
+from npubridge.targets.arm.micro import TFLITE_MICRO
 from npubridge.targets.finishing.editing import operators_for, requantized
-from npubridge.targets.micro import TFLITE_MICRO
 from npubridge.targets.target import Target
 from npubridge.tflite.model import FileModel, Operator
 
@@ -20,13 +20,13 @@ Form = Callable[[Builder, Operator], Tensor | None]
 
 
 def decomposed(file: FileModel, target: Target) -> FileModel:
-    is_u85 = str(target._accelerator).startswith("ethos-u85")
+    is_u85 = str(target.accelerator).startswith("ethos-u85")
     readers, shared = file.readers(), set()
     for op in file.operators:
         if op.name == "RESHAPE" and (op.inputs[0] in shared or len(readers[op.inputs[0]]) > 1):
             shared.add(op.output)
     resized = {op.output for op in file.operators if op.name in facts.RESIZES.split()}
-    from_npu = {op.output for op in file.operators if not target._refusal(op)}
+    from_npu = {op.output for op in file.operators if not target.refusal(op)}
 
     def form_of(op: Operator) -> Form | None:
         # Vela cannot parse these two unless they are quantized, even to leave them on the CPU.

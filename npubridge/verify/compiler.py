@@ -18,7 +18,7 @@ from npubridge.report import Report
 from npubridge.report.data import CompilerVerdict, MemoryUse
 from npubridge.report.fit import budget_warnings
 from npubridge.report.markup import visible
-from npubridge.targets import Target
+from npubridge.targets import Target, mediatek
 from npubridge.tflite.model import Operator
 from npubridge.tflite.reader import read
 
@@ -152,7 +152,7 @@ def _program(compiler: str) -> list[str] | None:
     if compiler == _MEDIATEK:
         has_sdk = find_spec("ai_edge_litert_sdk_mediatek")
         return (
-            [sys.executable, "-P", str(Path(__file__).with_name("mediatek.py"))]
+            [sys.executable, "-P", str(Path(mediatek.__file__).with_name("aot.py"))]
             if has_sdk
             else None
         )
@@ -206,7 +206,7 @@ class Compiler:
             self._run(["--version"])  # It checks the values before this flag, and stops there.
 
     def _flags_for_accelerator(self) -> list[str]:
-        chosen, default = self._accelerator, self._target._accelerator
+        chosen, default = self._accelerator, self._target.accelerator
         if self._name == "vela":
             family = (default or "").rpartition("-")[0]
             # Files for ethos-u, and for the U55 and U65, which have the same ops, suit all three.
@@ -263,7 +263,7 @@ class Compiler:
             [op for op, entry in zip(operators, report.ops, strict=True) if entry.device == device]
             for device in ("npu", "cpu", "boundary")
         )
-        withheld = [op for op in cpu if not self._target._refusal(op)]
+        withheld = [op for op in cpu if not self._target.refusal(op)]
         with tempfile.TemporaryDirectory(prefix="npubridge-") as folder:
             job = _Job(Path(folder), npu, cpu, boundary, withheld)
             flags, unmet = self._vendor.flags(job)

@@ -64,7 +64,7 @@ class Options:
             _require_among(f"op_precision[{pattern!r}]", precision, PRECISIONS)
         if not isinstance(self.weight_bits, Integral) or self.weight_bits not in (8, 4):
             raise ConversionError(f"`weight_bits` cannot be {self.weight_bits!r}. Choose 8 or 4.")
-        if self.precision == "dynamic" and "xnnpack" not in self.target._lineage:
+        if self.precision == "dynamic" and not self.target.weight_formats.dynamic:
             raise ConversionError(
                 f"{self.target.name} needs every scale in advance, so it does not run dynamic "
                 'quantization. Use precision="mixed", or target="xnnpack" for the CPU.'

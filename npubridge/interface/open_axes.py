@@ -7,18 +7,18 @@ import numpy as np
 
 from npubridge.frontend.graph import Extent, Graph
 from npubridge.frontend.translate import Cut, is_fixed
-from npubridge.pipeline.options import Options
-from npubridge.pipeline.sampling import input_aliases
+from npubridge.interface.sampling import input_aliases
+from npubridge.options import Options
 from npubridge.samples.shapes import Glimpse, filled, glimpses, is_image_folder
 
 
 def with_open_axes_fixed(graph: Graph, options: Options, notes: list[str]) -> Cut:
     """The cut, with a shape for each input whose open axes `shapes` does not fix."""
     cut = options.cut.for_graph(graph, options.state)
-    fed = [name for name in cut.inputs or graph._inputs if name not in cut.constants]
+    fed = [name for name in cut.inputs or graph.inputs if name not in cut.constants]
     unfixed = {
         name: declaration.shape
-        for name, declaration in graph._inputs.items()
+        for name, declaration in graph.inputs.items()
         if name not in (*cut.shapes, *cut.constants)
         and declaration.shape
         and not all(map(is_fixed, declaration.shape))
@@ -27,8 +27,8 @@ def with_open_axes_fixed(graph: Graph, options: Options, notes: list[str]) -> Cu
         return cut
     names = [name for name in fed if name not in options.state]
     if not cut.is_whole and not cut.inputs:
-        needed = graph._needed(cut.outputs, {}) if set(cut.outputs) <= graph._defined else []
-        read = {name for node in needed for name in node._reads()}
+        needed = graph.needed(cut.outputs, {}) if set(cut.outputs) <= graph.defined else []
+        read = {name for node in needed for name in node.reads()}
         names = [name for name in names if name in read] or names
     seen, shapes = glimpses(options.first_samples, names, input_aliases(graph)), dict(cut.shapes)
     for name, declared in unfixed.items():
@@ -64,7 +64,7 @@ def _like_other_inputs(
     """A state's open axis is one that another input names too, or else its batch."""
     named = {
         axis: extent
-        for name, declaration in graph._inputs.items()
+        for name, declaration in graph.inputs.items()
         for axis, extent in zip(declaration.shape or (), shapes.get(name, ()), strict=False)
         if isinstance(axis, str)
     }

@@ -1,0 +1,1 @@
+"""Arm's Ethos-U, and TFLite Micro beside it."""
