@@ -89,7 +89,12 @@ def _write_model(parsed: argparse.Namespace, keywords: dict[str, Any]) -> tuple[
         arguments.require_distinct(
             _given(parsed), [compiler.output_for(parsed.output), *parsed.report]
         )
-    result = convert_subgraph(parsed.model, parsed.target, **keywords)
+    try:
+        result = convert_subgraph(parsed.model, parsed.target, **keywords)
+    except ConversionError as error:
+        for path in parsed.report if error.report else ():
+            error.report.save(path)
+        raise
     files, report = {parsed.output: result.tflite}, result.report
     if compiler:
         keywords["progress"]("Compiling")

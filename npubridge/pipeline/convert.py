@@ -20,7 +20,7 @@ from npubridge.quantize.ranges import demands
 from npubridge.quantize.realize import QuantizedGraph
 from npubridge.quantize.store import Store
 from npubridge.report import Report
-from npubridge.report.data import RuleEntry
+from npubridge.report.data import RuleEntry, Step
 from npubridge.result import Result
 from npubridge.samples.feeds import Samples
 from npubridge.targets.finishing import finished
@@ -108,7 +108,7 @@ def _written(decision: Decision, options: Options, store: Store | None) -> Resul
         outputs=outputs,
         fusions=measured(report.fusions),
         rewrites=measured(report.rewrites),
-        steps=tuple(decision.steps),
+        steps=tuple(Step(each.name, each.gain_db, each.kept) for each in decision.steps),
         calibration_samples=len(store or ()),
         checked_samples=checked,
         notes=tuple(notes),

@@ -1,9 +1,8 @@
 """What a report holds. The fields are the keys of its JSON form."""
 
-from dataclasses import dataclass
-from typing import Literal
-
-from npubridge.quantize.recipe import Step
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
 
 
 @dataclass(frozen=True)
@@ -27,6 +26,13 @@ class PortEntry:
     # Of an output that joins unlike ranges: each part's ratio. `snr_db` is then the lowest.
     parts_snr_db: tuple[float, ...] = ()
     source_dtype: str | None = None  # int64 or bool, where the file holds them in another type
+    # Of an output, where its kind allows.
+    agreement: float | None = None  # the share of rows whose top class is the float model's
+    cosine: float | None = None  # the mean cosine to the float embedding
+    equal_share: float | None = None  # of the values of an integer output
+    varying_snr_db: float | None = None  # about the mean, for the worst channel or part
+    uncertainty_db: float | None = None  # the standard error of `snr_db`
+    signature: str | None = None  # in the report on a file that has several
 
 
 @dataclass(frozen=True)
@@ -50,6 +56,7 @@ class OpEntry:
     modules: tuple[str, ...] = ()  # the PyTorch module paths of its source nodes
     # Of an op on the NPU: no evidence shows that the compiler maps it. `reason` says why.
     uncertain: bool = False
+    signature: str | None = None  # in the report on a file that has several
 
 
 @dataclass(frozen=True)
@@ -61,6 +68,25 @@ class RuleEntry:
     notes: tuple[str, ...] = ()
     snr_db: float | None = None  # of an approximation: what it alone leaves, in float
     recognised_only: bool = False  # the pattern is still written as several ops
+
+
+@dataclass(frozen=True)
+class Step:
+    """An accuracy step that was tried, and its gain on held-out samples."""
+
+    name: str
+    gain_db: float
+    kept: bool
+    time_ratio: float | None = None  # the file's estimated time with the step over that without
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """What is needed to make a file again, apart from the source and the samples themselves."""
+
+    version: str  # of npubridge
+    arguments: Mapping[str, Any] = field(hash=False)  # as JSON values
+    source_hash: str
 
 
 @dataclass(frozen=True)
@@ -118,6 +144,14 @@ class Findings:
     min_runtime: str | None = None  # the oldest TensorFlow Lite release that runs the file
     placement_for: str | None = None  # the accelerator and compiler that the placement holds for
     memory: MemoryUse | None = None
+    model: str | None = None  # the name of the source's file or class, without any folder
+    metric: float | None = None  # the user's own score
+    estimated_cost: float | None = None  # by the target's cost model, in about cycles
+    provenance: Provenance | None = None
+    # Each entry point's own report; empty for a file that has only one.
+    signatures: Mapping[str, Self] = field(default_factory=dict, hash=False)
+    # Of a generative model, such as perplexity, float_perplexity and top_token_agreement.
+    language: Mapping[str, float] = field(default_factory=dict, hash=False)
 
     @property
     def uncertain_ops(self) -> list[OpEntry]:
@@ -130,6 +164,7 @@ class Findings:
 
     @property
     def subgraphs(self) -> int:
+        """On the accelerator; with several signatures, the most that any has."""
         return len({op.subgraph for op in self.ops} - {None})
 
     @property

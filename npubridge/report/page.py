@@ -6,7 +6,7 @@ from importlib.resources import files
 from xml.etree.ElementTree import Element, tostring
 
 from npubridge.report import drawings, text
-from npubridge.report.data import Findings, OpEntry, PortEntry, RuleEntry
+from npubridge.report.data import Findings, OpEntry, PortEntry, RuleEntry, Step
 from npubridge.report.markup import Content, table, tag
 from npubridge.report.snippet import feeding_code
 
@@ -23,6 +23,7 @@ def page(report: Findings) -> str:
         "Memory": _memory(report),
         "Inputs and outputs": _contract(report),
         "What changed": _changes(report),
+        "Provenance": [tag("p", text.origin(report.provenance))] if report.provenance else [],
         "Graph": _graph(report.ops),
     }
     filled = {title: parts for title, content in sections.items() if (parts := list(content))}
@@ -31,7 +32,7 @@ def page(report: Findings) -> str:
         tag("meta", charset="utf-8"),
         tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("title", f"npubridge: {report.target}, {report.precision}"),
+        tag("title", f"{report.model or 'npubridge'}: {report.target}, {report.precision}"),
         tag("style", (files("npubridge.report") / "page.css").read_text("utf-8")),
     )
     body = tag(
@@ -52,16 +53,19 @@ def _verdict(report: Findings) -> Iterator[Element]:
     is_clean = not (
         report.cpu_ops or report.uncertain_ops or report.warnings or (found and found.cpu_ops)
     )
-    yield tag("p.quiet", f"npubridge report · {report.target} · {report.precision}")
+    name = (tag("b.model", report.model), " · ") if report.model else None
+    yield tag("p.quiet", name, f"npubridge report · {report.target} · {report.precision}")
     yield tag("h1.clean" if is_clean else "h1", text.verdict(report))
     ratios = [port.snr_db for port in report.outputs if port.snr_db is not None]
     size = report.file_bytes
     figures = {
         "ops on the CPU": f"{len(report.cpu_ops):,}",
         "worst output against float": f"{min(ratios):.1f} dB" if ratios else None,
-        "multiply-accumulates": _short(sum(op.macs for op in report.ops)).strip(),
+        "your metric": None if report.metric is None else f"{report.metric:.4g}",
+        "estimated cycles": text.short(cost) if (cost := report.estimated_cost) else None,
+        "multiply-accumulates": text.short(sum(op.macs for op in report.ops)).strip(),
         "transposes": f"{sum(op.op == 'TRANSPOSE' for op in report.ops):,}",
-        "file size": None if size is None else f"{_short(size)}B",
+        "file size": None if size is None else f"{text.short(size)}B",
         "calibration samples": f"{report.calibration_samples:,}"
         if report.calibration_samples
         else None,
@@ -69,6 +73,8 @@ def _verdict(report: Findings) -> Iterator[Element]:
         "oldest TensorFlow Lite": report.min_runtime,
     }
     yield tag("dl", (tag("div", tag("dt", k), tag("dd", v)) for k, v in figures.items() if v))
+    if report.language:
+        yield tag("p", text.language(report))
     if report.placement_for:
         yield tag("p.quiet", text.placement_basis(report))
     yield from (tag("p.warning", _prose(warning)) for warning in report.warnings)
@@ -87,14 +93,6 @@ def _prose(message: str) -> Content:
     """Messages set the names of arguments in backticks."""
     parts = re.split(r"(?<= )`(\w+)`", message)
     return [tag("code", part) if index % 2 else part for index, part in enumerate(parts)]
-
-
-def _short(count: float) -> str:
-    for prefix in ("", "k", "M", "G"):
-        if count < 999.5:
-            return f"{count:.3g} {prefix}"
-        count /= 1000
-    return f"{count:.3g} T"
 
 
 def _folded(items: Sequence[Element]) -> Content:
@@ -162,12 +160,20 @@ def _memory(report: Findings) -> Iterator[Content]:
 
 
 def _contract(report: Findings) -> Iterator[Content]:
-    rows = [_port("input", port) for port in report.inputs]
-    rows += [_port("output", port) for port in report.outputs]
-    yield table(["", "Name", "Type", "Shape", "Layout", "Real value", "Against float"], rows)
-    if report.file_bytes is not None:
+    for key, part in report.signatures.items():
+        yield tag("h3", key), tag("p", text.verdict(part)), _ports(part)
+    if not report.signatures:
+        yield _ports(report)
+    if report.file_bytes is not None and not report.signatures:
         code = tag("pre", feeding_code(report), id="snippet")
         yield tag("details", tag("summary", "Python that feeds this file"), code, open="")
+
+
+def _ports(report: Findings) -> Content:
+    inputs, outputs, cache = text.without_cache(report)
+    rows = [*(_port("input", port) for port in inputs), *(_port("output", p) for p in outputs)]
+    headings = ["", "Name", "Type", "Shape", "Layout", "Real value", "Against float"]
+    return table(headings, rows), tag("p", f"State: {cache}.") if cache else None
 
 
 def _port(side: str, port: PortEntry) -> list[Content]:
@@ -178,9 +184,8 @@ def _port(side: str, port: PortEntry) -> list[Content]:
         value = f"raw pixels; the file applies mean {mean} and std {std}"
     if port.state:
         value += f"; fed by the output {port.state!r} of the step before"
-    error = None
-    if port.snr_db is not None:
-        error = f"{port.snr_db} dB{text.parts(port)}, off by {port.max_error:.3g} at most"
+    largest = [] if port.max_error is None else [f"off by {port.max_error:.3g} at most"]
+    error = ", ".join([*text.accuracy(port), *largest])
     layout = f"NHWC of {list(port.source_shape)}" if port.layout == "nhwc" else "unchanged"
     return [side, tag("code", port.name), port.dtype, str(list(port.shape)), layout, value, error]
 
@@ -191,8 +196,7 @@ def _changes(report: Findings) -> Iterator[Content]:
         if rules:
             yield table([title, "Times", "What it does"], map(_rule, rules))
     if report.steps:
-        steps = [(s.name, f"{s.gain_db:+.1f} dB", "yes" if s.kept else "no") for s in report.steps]
-        yield table(["Accuracy step", "Gain", "Kept"], steps)
+        yield table(["Accuracy step", "Gain", "Estimated time", "Kept"], map(_step, report.steps))
     transposes = [
         tag("div", _link(index, op), f" {op.dtype} {list(op.shape)}")
         for index, op in enumerate(report.ops)
@@ -200,6 +204,11 @@ def _changes(report: Findings) -> Iterator[Content]:
     ]
     if transposes:
         yield table(["Transposes that remain"], [[_folded(transposes)]])
+
+
+def _step(step: Step) -> list[Content]:
+    time = None if step.time_ratio is None else f"{step.time_ratio - 1:+.0%}"
+    return [step.name, f"{step.gain_db:+.1f} dB", time, "yes" if step.kept else "no"]
 
 
 def _rule(rule: RuleEntry) -> list[Content]:
@@ -228,7 +237,7 @@ def _cells(index: int, op: OpEntry) -> Iterable[Element]:
         tag("td", _DEVICES[op.device], subgraph),
         tag("td", sources, title=sources),
         tag("td", f"{op.dtype} {list(op.shape)}"),
-        tag("td", _short(op.macs) if op.macs else None),
+        tag("td", text.short(op.macs) if op.macs else None),
     ]
     return [
         *cells,

@@ -8,20 +8,21 @@ from typing import Any
 
 from npubridge.errors import ConversionError
 from npubridge.files import write_atomically
-from npubridge.quantize.recipe import Step
 from npubridge.report.data import (
     CompilerVerdict,
     Findings,
     MemoryUse,
     OpEntry,
     PortEntry,
+    Provenance,
     RuleEntry,
+    Step,
     TensorEntry,
 )
 from npubridge.report.page import page
 from npubridge.report.text import summary
 
-VERSION = 2  # only adds keys to version 1, and these have defaults
+VERSION = 3  # each only adds keys to the one before, and these have defaults
 _ENTRIES: dict[str, type] = {
     "inputs": PortEntry,
     "outputs": PortEntry,
@@ -53,22 +54,30 @@ class Report(Findings):
     @staticmethod
     def from_json(text: str | bytes) -> "Report":
         try:
-            fields = json.loads(text, object_hook=lambda d: {k: _frozen(v) for k, v in d.items()})
+            fields = json.loads(text)
             if (version := fields.pop("version")) not in range(1, VERSION + 1):
                 raise ConversionError(
                     f"the report has format version {version!r}, and this npubridge reads "
                     f"1 to {VERSION}. Upgrade npubridge."
                 )
-            for key, kind in _ENTRIES.items():
-                fields[key] = tuple(kind(**entry) for entry in fields[key])
-            fields["compiler"] = fields["compiler"] and CompilerVerdict(**fields["compiler"])
-            if memory := fields.get("memory"):
-                peak = tuple(TensorEntry(**entry) for entry in memory["peak_tensors"])
-                fields["memory"] = MemoryUse(**memory | {"peak_tensors": peak})
-            return Report(**fields)
+            return _report(fields)
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             raise ConversionError(f"this is not a whole npubridge report: {error!r}.") from error
 
 
-def _frozen(value: Any) -> Any:
-    return tuple(value) if isinstance(value, list) else value
+def _report(fields: dict[str, Any]) -> Report:
+    for key, kind in _ENTRIES.items():
+        fields[key] = tuple(kind(**_frozen(entry)) for entry in fields[key])
+    if verdict := fields["compiler"]:
+        fields["compiler"] = CompilerVerdict(**_frozen(verdict))
+    if memory := fields.get("memory"):
+        peak = tuple(TensorEntry(**_frozen(entry)) for entry in memory["peak_tensors"])
+        fields["memory"] = MemoryUse(**memory | {"peak_tensors": peak})
+    if provenance := fields.get("provenance"):
+        fields["provenance"] = Provenance(**provenance)
+    fields["signatures"] = {k: _report(part) for k, part in fields.get("signatures", {}).items()}
+    return Report(**_frozen(fields))
+
+
+def _frozen(fields: dict[str, Any]) -> dict[str, Any]:
+    return {key: tuple(each) if isinstance(each, list) else each for key, each in fields.items()}

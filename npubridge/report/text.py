@@ -4,17 +4,24 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
+import numpy as np
+
 from npubridge.report.data import (
     CompilerVerdict,
     Findings,
     MemoryUse,
     OpEntry,
     PortEntry,
+    Provenance,
     RuleEntry,
+    Step,
 )
 
 _NAMED = 3  # nodes for each reason
 _NAME_LENGTH = 60
+_LISTED_STATES = 2  # as many as an LSTM has; more are a cache, which gets one line
+_HIDDEN_LOSS_DB = 3.0  # twice the noise power that the plain ratio suggests
+_UNCERTAIN_DB = 1.0
 UNCERTAIN = "The compiler may leave these ops on the CPU; compile the file to find out:"
 
 
@@ -23,8 +30,12 @@ def counted(count: int, noun: str) -> str:
 
 
 def mac_share(report: Findings) -> str:
+    return share(report.npu_mac_share)
+
+
+def share(fraction: float) -> str:
     """Rounded down, so that 100% means all."""
-    return f"{math.floor(report.npu_mac_share * 1000) / 10:g}%"
+    return f"{math.floor(fraction * 1000) / 10:g}%"
 
 
 def verdict(report: Findings) -> str:
@@ -36,9 +47,12 @@ def verdict(report: Findings) -> str:
     ops = "The one op" if (on_npu, on_cpu) == (1, 0) else ops
     doubted = len(report.uncertain_ops)
     doubt = f", but {doubted:,} of them {'is' if doubted == 1 else 'are'} uncertain" * bool(doubted)
+    subgraphs = counted(report.subgraphs, "subgraph")
+    if report.signatures:
+        most = "at most " * any(p.subgraphs < report.subgraphs for p in report.signatures.values())
+        subgraphs = f"{most}{subgraphs} for each of {len(report.signatures)} signatures"
     return (
-        f"{ops} run{'s' * (on_npu == 1)} on {report.target}, in "
-        f"{counted(report.subgraphs, 'subgraph')}, "
+        f"{ops} run{'s' * (on_npu == 1)} on {report.target}, in {subgraphs}, "
         f"with {mac_share(report)} of the multiply-accumulates{doubt}."
     )
 
@@ -57,6 +71,30 @@ def compiler_verdict(found: CompilerVerdict) -> str:
 
 def placement_basis(report: Findings) -> str:
     return f"The placement is predicted for {report.placement_for}."
+
+
+def short(count: float) -> str:
+    for prefix in ("", "k", "M", "G"):
+        if count < 999.5:
+            return f"{count:.3g} {prefix}"
+        count /= 1000
+    return f"{count:.3g} T"
+
+
+def language(report: Findings) -> str:
+    figures = (
+        f"{key} {share(value)}" if key.endswith(("agreement", "share")) else f"{key} {value:.4g}"
+        for key, value in report.language.items()
+    )
+    return f"Language model: {', '.join(figures).replace('_', ' ')}."
+
+
+def origin(provenance: Provenance) -> str:
+    given = ", ".join(f"{key}={value!r}" for key, value in provenance.arguments.items())
+    return (
+        f"Made by npubridge {provenance.version} from the source {provenance.source_hash}, "
+        f"with {given or 'the default arguments'}."
+    )
 
 
 def byte_size(count: int) -> str:
@@ -84,7 +122,8 @@ def listing(report: Findings) -> str:
     """Every op on a line of its own."""
     return "\n".join(
         f"{index:5} {'uncertain' if op.uncertain else op.device:9}{op.op:24} {op.dtype:8} "
-        f"{list(op.shape)!s:22} {', '.join(map(repr, op.sources))}"
+        f"{list(op.shape)!s:22} {f'{op.signature}: ' if op.signature else ''}"
+        f"{', '.join(map(repr, op.sources))}"
         f"{''.join(f' in {module!r}' for module in op.modules[:1])}"
         f"{f': {op.reason}' if op.reason else ''}"
         for index, op in enumerate(report.ops)
@@ -130,11 +169,20 @@ def _lines(report: Findings) -> Iterator[str]:
         yield placement_basis(report)
     if report.min_runtime:
         yield f"The file needs TensorFlow Lite {report.min_runtime} or newer."
+    if report.estimated_cost:
+        yield f"Estimated cost: about {short(report.estimated_cost).strip()} cycles."
     if report.memory:
         yield memory_use(report.memory)
     yield f"Ops: {census(report.ops)}."
-    yield from (f"Input  {_port(port)}" for port in report.inputs)
-    yield from (f"Output {_port(port)}" for port in report.outputs)
+    for key, part in report.signatures.items():
+        yield f"Signature {key!r}: {verdict(part)}"
+        yield from (f"  {line}" for line in _ports(part))
+    if not report.signatures:
+        yield from _ports(report)
+    if report.metric is not None:
+        yield f"Your metric: {report.metric:.4g}."
+    if report.language:
+        yield language(report)
     if report.checked_samples:
         yield f"The errors are measured on {counted(report.checked_samples, 'sample')}."
     if report.cpu_ops:
@@ -147,7 +195,7 @@ def _lines(report: Findings) -> Iterator[str]:
     for title, rules in zip(titles, rules_by_kind(report), strict=True):
         if rules:
             yield f"{title}: {', '.join(map(_rule, rules))}."
-    if kept := [f"{step.name} ({step.gain_db:+.1f} dB)" for step in report.steps if step.kept]:
+    if kept := [_step(step) for step in report.steps if step.kept]:
         yield f"Accuracy steps: {', '.join(kept)}."
     if found := report.compiler:
         yield compiler_verdict(found)
@@ -170,9 +218,57 @@ def approximation(rule: RuleEntry) -> str:
     return "approximate" + ("" if rule.snr_db is None else f", {rule.snr_db:.1f} dB by itself")
 
 
-def parts(port: PortEntry) -> str:
-    ratios = ", ".join(f"{db:.1f}" for db in port.parts_snr_db)
-    return ratios and f" (the lowest of its parts: {ratios} dB)"
+def _step(step: Step) -> str:
+    time = "" if step.time_ratio in (None, 1) else f", {step.time_ratio:.2f} times the time"
+    return f"{step.name} ({step.gain_db:+.1f} dB{time})"
+
+
+def accuracy(port: PortEntry, basis: str = "") -> list[str]:
+    """What was measured of an output, as phrases."""
+    phrases = []
+    if port.snr_db is not None:
+        is_uncertain = (port.uncertainty_db or 0) > _UNCERTAIN_DB
+        doubt = f" +/- {port.uncertainty_db:.1f}" if is_uncertain else ""
+        ratios = ", ".join(f"{db:.1f}" for db in port.parts_snr_db)
+        parts = ratios and f" (the lowest of its parts: {ratios} dB)"
+        phrases.append(f"{port.snr_db:.1f}{doubt} dB{basis}{parts}")
+        if port.varying_snr_db is not None and port.varying_snr_db < port.snr_db - _HIDDEN_LOSS_DB:
+            phrases.append(f"{port.varying_snr_db:.1f} dB for what varies about the mean")
+    if port.agreement is not None:
+        phrases.append(f"the same top class in {share(port.agreement)} of the rows")
+    if port.cosine is not None:
+        phrases.append(f"cosine {port.cosine:.4f}")
+    if port.equal_share is not None:
+        phrases.append(f"{share(port.equal_share)} of the values equal")
+    return phrases
+
+
+def without_cache(report: Findings) -> tuple[list[PortEntry], list[PortEntry], str | None]:
+    """The inputs and outputs to list, and one phrase for the states if there are many."""
+    states = [port for port in report.inputs if port.state]
+    if len(states) <= _LISTED_STATES:
+        return list(report.inputs), list(report.outputs), None
+    fed = {port.state for port in states}
+    kinds = Counter(f"{port.dtype} {list(port.shape)}" for port in states)
+    size = sum(math.prod(port.shape) * np.dtype(port.dtype).itemsize for port in states)
+    ratios = [p.snr_db for p in report.outputs if p.name in fed and p.snr_db is not None]
+    phrases = [
+        f"{len(states)} tensors, {states[0].name!r} to {states[-1].name!r}",
+        *(f"{count} of {kind}" for kind, count in kinds.items() if len(kinds) <= _NAMED),
+        f"{byte_size(size)} in all",
+        "each fed by an output of the step before",
+        *([f"the worst {min(ratios):.1f} dB against float"] if ratios else []),
+    ]
+    inputs = [port for port in report.inputs if not port.state]
+    return inputs, [port for port in report.outputs if port.name not in fed], ", ".join(phrases)
+
+
+def _ports(report: Findings) -> Iterator[str]:
+    inputs, outputs, cache = without_cache(report)
+    yield from (f"Input  {_port(port)}" for port in inputs)
+    yield from (f"Output {_port(port)}" for port in outputs)
+    if cache:
+        yield f"State  {cache}"
 
 
 def _port(port: PortEntry) -> str:
@@ -182,8 +278,7 @@ def _port(port: PortEntry) -> str:
         text += ", raw pixels"
     elif port.scale is not None:
         text += f", scale {port.scale:.6g}, zero point {port.zero_point}"
-    if port.snr_db is not None:
-        text += f", {port.snr_db:.1f} dB against float{parts(port)}"
+    text += "".join(f", {phrase}" for phrase in accuracy(port, " against float"))
     if port.state:
         text += f", fed by the output {port.state!r} of the step before"
     return text

@@ -33,7 +33,7 @@ def test_a_version_1_report_opens_and_keeps_its_keys():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('{"version": 3}', "format version 3"),
+        ('{"version": 4}', "format version 4"),
         ('{"version": 1}', "not a whole"),
         (VERSION_1.read_text()[:500], "not a whole"),
         ("[]", "not a whole"),
