@@ -19,10 +19,18 @@ if TYPE_CHECKING:
     from npubridge.report import Report
     from npubridge.result import Result
     from npubridge.segments import Segments, convert_segments, load_segments
-    from npubridge.targets import Constraint, Target, get_target, register_target
+    from npubridge.targets import (
+        CompilerOutcome,
+        Constraint,
+        Target,
+        Toolchain,
+        get_target,
+        register_target,
+    )
 
 __all__ = [
     "Builder",
+    "CompilerOutcome",
     "Constraint",
     "ConversionError",
     "Graph",
@@ -31,6 +39,7 @@ __all__ = [
     "Segments",
     "Target",
     "Tensor",
+    "Toolchain",
     "convert_segments",
     "convert_subgraph",
     "get_target",
@@ -42,6 +51,7 @@ __all__ = [
 ]
 _HOMES = {
     "Builder": "ir.builder",
+    "CompilerOutcome": "targets",
     "Constraint": "targets",
     "Graph": "frontend.graph",
     "Report": "report",
@@ -49,6 +59,7 @@ _HOMES = {
     "Segments": "segments",
     "Target": "targets",
     "Tensor": "ir.tensor",
+    "Toolchain": "targets",
     "convert_segments": "segments",
     "convert_subgraph": "api",
     "get_target": "targets",

@@ -6,7 +6,6 @@ from npubridge.report.data import MemoryUse, OpEntry, TensorEntry
 from npubridge.report.text import byte_size, place_of
 from npubridge.targets import facts
 from npubridge.targets.advice import port_transposes
-from npubridge.targets.arm.micro import TFLITE_MICRO
 from npubridge.targets.memory import constant_bytes, peak, size_in_bytes
 from npubridge.targets.target import Target
 from npubridge.tflite.model import FileModel
@@ -31,7 +30,7 @@ def estimated_memory(
     file: FileModel, target: Target, ops: Sequence[OpEntry], budget: int | None = None
 ) -> MemoryUse | None:
     """For microcontrollers, and wherever there is a budget."""
-    if target.cpu_runtime is not TFLITE_MICRO and budget is None:
+    if not (target.cpu_runtime and target.cpu_runtime.on_microcontroller) and budget is None:
         return None
     names = {tensor: name for name, tensor in file.inputs.items()}
     names |= {t: place_of(e) for op, e in zip(file.operators, ops, strict=True) for t in op.outputs}

@@ -8,8 +8,18 @@ from npubridge.targets.coral.edgetpu import EDGETPU
 from npubridge.targets.litert.xnnpack import XNNPACK
 from npubridge.targets.mediatek.apu import APU, APU_LEGACY
 from npubridge.targets.target import Constraint, Target
+from npubridge.targets.toolchain import CompilerOutcome, Toolchain
 
-__all__ = ["BUILT_IN", "Constraint", "Target", "get_target", "register_target"]
+__all__ = [
+    "BUILT_IN",
+    "CompilerOutcome",
+    "Constraint",
+    "Target",
+    "Toolchain",
+    "get_target",
+    "register_target",
+    "toolchain_of",
+]
 BUILT_IN = (APU, APU_LEGACY, EDGETPU, ETHOS_U, ETHOS_U55, ETHOS_U65, ETHOS_U85, XNNPACK)
 _REGISTERED: dict[str, Target] = {}
 
@@ -38,3 +48,9 @@ def register_target(target: Target) -> Target:
         raise ConversionError(f"there is a target named {target.name!r} already. Pick a new name.")
     _REGISTERED[target.name.lower()] = target
     return target
+
+
+def toolchain_of(target: Target) -> type[Toolchain] | None:
+    """The target's own compiler, or the built-in one that it names."""
+    known = (each.toolchain for each in (target, *BUILT_IN))
+    return next((each for each in known if each and each.name == target.compiler), None)

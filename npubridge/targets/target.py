@@ -8,7 +8,8 @@ from npubridge.errors import ConversionError
 from npubridge.ir.rewrite import Rule
 from npubridge.ir.tensor import Tensor
 from npubridge.targets.cost import Throughput
-from npubridge.tflite.model import Operator
+from npubridge.targets.toolchain import Toolchain
+from npubridge.tflite.model import FileModel, Operator
 from npubridge.tflite.versions import Runtime, needed_runtime
 
 PRECISIONS = ("int8", "uint8", "int16", "float16", "float32")
@@ -18,6 +19,7 @@ ANY_VERSION = 1000
 # The report replaces these two where they would not help at an op's place in the graph.
 DEFAULT_ADVICE = "Cut the graph before it with `outputs`, or accept that it runs on the CPU."
 BATCH_OF_ONE = "Use a batch of 1."
+FinishingStep = Callable[[FileModel, "Target"], FileModel]
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class CpuRuntime:
     has_kernel: Callable[[Operator], bool]
     # For an op of a conversion under way, whose types the finished file may yet change.
     will_have_kernel: Callable[[Operator], bool] | None = None
+    on_microcontroller: bool = False  # so every report gives the SRAM and flash
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,12 @@ class Target:
     # The most that s_in * s_weight, or a MUL's s_1 * s_2, may be as a multiple of s_out.
     max_product_ratio: float | None = None
     symmetric_matmul: bool = False  # BATCH_MATMUL's right operand needs zero point 0
-    compiler: str | None = None
+    # A Toolchain, or the name of a built-in one. It reads back as the name.
+    compiler: str | type[Toolchain] | None = None
+    # Last changes to the file, once it has its types and scales.
+    finishing: tuple[FinishingStep, ...] = ()
+    is_cpu: bool = False  # what it refuses runs on the same processor, so a split costs nothing
+    _toolchain: type[Toolchain] | None = None
     # Rules that make an accepted op faster.
     _tunings: tuple[Rule, ...] = ()
     # Conditions whose failure is only reported as uncertain, since no other form would be safer.
@@ -100,6 +108,11 @@ class Target:
             raise ConversionError(f"target {self.name!r}: {unknown} are not among {PRECISIONS}.")
         if not all(isinstance(each, Rule) for each in self.rewrites):
             raise ConversionError(f"target {self.name!r}: decorate each rewrite with @rule(...).")
+        if isinstance(self.compiler, type) and issubclass(self.compiler, Toolchain):
+            object.__setattr__(self, "_toolchain", self.compiler)
+            object.__setattr__(self, "compiler", self.compiler.name)
+        elif not isinstance(self.compiler, str | None):
+            raise ConversionError(f"target {self.name!r}: `compiler` must subclass Toolchain.")
 
     def derive(
         self,
@@ -108,9 +121,10 @@ class Target:
         without_ops: Iterable[str] = (),
         constraints: Sequence[Constraint] = (),
         rewrites: Sequence[Rule] = (),
+        finishing: Sequence[FinishingStep] = (),
         **fields: Any,
     ) -> "Target":
-        """A target like this one, with fewer ops, more constraints or rewrites, or new fields."""
+        """A target like this one, with fewer ops, more rules or finishing, or new fields."""
         dropped = set(without_ops.split() if isinstance(without_ops, str) else without_ops)
         named = dropped | {op for each in constraints for op in each.ops.split()}
         if unknown := sorted(named - set(fields.get("ops", self.ops))):
@@ -123,6 +137,7 @@ class Target:
             name=name.lower(),
             constraints=(*self.constraints, *constraints),
             rewrites=(*rewrites, *self.rewrites),
+            finishing=(*self.finishing, *finishing),
             _bases=self.lineage,
             **fields,
         )
@@ -131,6 +146,14 @@ class Target:
     @property
     def lineage(self) -> tuple[str, ...]:
         return self.name, *self._bases
+
+    @property
+    def toolchain(self) -> type[Toolchain] | None:
+        return self._toolchain
+
+    @property
+    def caveats(self) -> tuple[Constraint, ...]:
+        return self._caveats
 
     @property
     def tunings(self) -> tuple[Rule, ...]:

@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,11 +14,12 @@ import pytest
 
 from npubridge import ConversionError, Report, get_target
 from npubridge.cli import main
+from npubridge.tflite.reader import read
 from npubridge.verify import compiler as vendor
 from tests.support import Net
 
 FAILED = 2
-needs_vela = pytest.mark.skipif(not vendor.find_spec("ethosu"), reason="Vela is not installed")
+needs_vela = pytest.mark.skipif(not find_spec("ethosu"), reason="Vela is not installed")
 # It prints a reply in the form that Coral documents, and keeps its arguments.
 EDGETPU_MOCK = """#!{python}
 import json, pathlib, sys
@@ -210,7 +212,8 @@ def test_a_failing_compiler_leaves_old_files_whole(convert, edgetpu, reply, mess
 )
 def test_a_missing_compiler_is_reported_before_converting(convert, monkeypatch, target, message):
     monkeypatch.setattr(shutil, "which", lambda _: None)
-    monkeypatch.setattr(vendor, "find_spec", lambda _: None)
+    for module in ("arm.vela", "mediatek.compiler"):
+        monkeypatch.setattr(f"npubridge.targets.{module}.find_spec", lambda _: None)
     finished = convert(target)
     assert (finished.status, os.listdir()) == (FAILED, ["net.onnx"])
     assert message in finished.err
@@ -236,3 +239,52 @@ def test_the_mediatek_plugin_gives_its_verdict(convert, tmp_path, monkeypatch):
     assert (verdict.npu_ops, verdict.cpu_ops, verdict.agrees) == (4, 2, False)
     assert "1 MAX_POOL_2D: not selected" in verdict.refusals
     assert b"DISPATCH_OP" in Path("-net_mediatek.tflite").read_bytes()
+
+
+PLUGIN = """
+import sys
+from dataclasses import replace
+from npubridge import CompilerOutcome, Toolchain, get_target, register_target
+
+COPY = "import shutil, sys; shutil.copy(*sys.argv[1:]); print('left: LOGISTIC')"
+
+class Acme(Toolchain):
+    name, suffix = "acme", "_acme"
+
+    @classmethod
+    def find(cls):
+        return [sys.executable, "-c", COPY]
+
+    def flags(self, job):
+        return [str(job.model), str(job.output)]
+
+    def read(self, job, printed):
+        return CompilerOutcome({printed.split()[-1]: 1}, cycles=7)
+
+def first_version(file, target):
+    ops = [replace(op, version=1) if op.name == "LOGISTIC" else op for op in file.operators]
+    return replace(file, operators=ops)
+
+register_target(get_target("apu").derive("acme", compiler=Acme, finishing=[first_version]))
+"""
+
+
+def test_a_plugin_supplies_a_compiler_and_a_finishing_step(convert, monkeypatch):
+    monkeypatch.setattr("npubridge.targets._REGISTERED", {})
+    Path("acme.py").write_text(PLUGIN)
+    verdict = convert("acme", "--plugin acme.py").report.compiler
+    assert (verdict.compiler, verdict.cpu_ops, verdict.cycles) == ("acme", 1, 7)
+    assert not verdict.agrees
+    operators = read(Path("-net_acme.tflite").read_bytes(), "").model.operators
+    assert [op.version for op in operators if op.name == "LOGISTIC"] == [1]
+
+
+@needs_vela
+def test_a_compiler_may_be_named_or_taken_away():
+    named = get_target("apu").derive("mine", compiler="vela")
+    assert named.compiler == get_target("ethos-u").compiler == "vela"
+    assert vendor.Compiler(named).output_for(Path("a.tflite")).name == "a_vela.tflite"
+    with pytest.raises(ConversionError, match="has no compiler"):
+        vendor.Compiler(get_target("ethos-u").derive("mine", compiler=None))
+    with pytest.raises(ConversionError, match="must subclass Toolchain"):
+        named.derive("other", compiler=print)

@@ -16,7 +16,7 @@ def assert_vela_agrees(result):
     """Vela leaves the predicted ops on the CPU, in forms that TFLite Micro can load."""
     pytest.importorskip("ethosu.vela")
     report = result.report
-    compiled, outcome, _ = Compiler(get_target(report.target))._compiled(result.tflite, report)
+    compiled, outcome, _ = Compiler(get_target(report.target)).run(result.tflite, report)
     predicted = Counter(op.op for op in report.ops if op.device != "npu")
     assert +outcome.on_cpu == predicted, (outcome.refusals, [op.reason for op in report.cpu_ops])
     for op in read(compiled, "Vela's output").model.operators:

@@ -8,6 +8,8 @@ from npubridge.lowering.tiling import resize_by_image
 from npubridge.lowering.tunings import patches_as_rows, row_peak_in_lanes
 from npubridge.targets import facts
 from npubridge.targets.arm.micro import TFLITE_MICRO
+from npubridge.targets.arm.micro_forms import for_micro
+from npubridge.targets.arm.vela import Vela
 from npubridge.targets.cost import Throughput
 from npubridge.targets.facts import is_valid_padding, kernel, reduced_axes, strides
 from npubridge.targets.target import Constraint, Target, WeightFormats, any_version
@@ -231,7 +233,8 @@ ETHOS_U = Target(
     ops=any_version(_U55_OPS),
     constraints=(_types(_U55_PLAIN), *_COMMON, *_U55_ONLY),
     rewrites=(resize_by_image, *ALTERNATIVES),
-    compiler="vela",
+    compiler=Vela,
+    finishing=(for_micro,),
     cost=_COST,
     weight_formats=WeightFormats(("int8", "int16")),
     _tunings=(patches_as_rows, row_peak_in_lanes),

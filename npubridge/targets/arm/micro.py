@@ -67,4 +67,6 @@ def _has_kernel_in_int32(op: Operator) -> bool:
     return _has_kernel(replace(op, inputs=inputs, outputs=outputs))
 
 
-TFLITE_MICRO = CpuRuntime("TFLite Micro", _has_kernel, _has_kernel_in_int32)
+TFLITE_MICRO = CpuRuntime(
+    "TFLite Micro", _has_kernel, _has_kernel_in_int32, on_microcontroller=True
+)

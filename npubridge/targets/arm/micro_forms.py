@@ -10,6 +10,7 @@ from npubridge.ir.builder import Builder
 from npubridge.ir.tensor import MAX_RANK, Quant, Tensor, constant
 from npubridge.targets import facts
 from npubridge.targets.arm.micro import TFLITE_MICRO
+from npubridge.targets.finishing import order, ports
 from npubridge.targets.finishing.editing import operators_for, requantized
 from npubridge.targets.target import Target
 from npubridge.tflite.model import FileModel, Operator
@@ -19,7 +20,12 @@ _EXACT_IN_FLOAT = ("bool", "int8", "int16")
 Form = Callable[[Builder, Operator], Tensor | None]
 
 
-def decomposed(file: FileModel, target: Target) -> FileModel:
+def for_micro(file: FileModel, target: Target) -> FileModel:
+    file = ports.bools_as_int8(ports.int64_as_int32(file))
+    return order.for_least_memory(_decomposed(file, target))
+
+
+def _decomposed(file: FileModel, target: Target) -> FileModel:
     is_u85 = str(target.accelerator).startswith("ethos-u85")
     readers, shared = file.readers(), set()
     for op in file.operators:

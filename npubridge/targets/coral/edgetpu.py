@@ -10,6 +10,7 @@ import math
 from npubridge.lowering.alternatives import ALTERNATIVES
 from npubridge.lowering.tiling import resize_in_tiles, stride_as_pool, transpose_in_tiles
 from npubridge.targets import facts
+from npubridge.targets.coral.compiler import EdgeTpuCompiler
 from npubridge.targets.facts import reduced_axes
 from npubridge.targets.target import BATCH_OF_ONE, Constraint, CpuRuntime, Target, any_version
 from npubridge.tflite.model import Operator
@@ -222,7 +223,7 @@ EDGETPU = Target(
     ),
     newest_runtime=(2, 5),
     first_subgraph_only=True,
-    compiler="edgetpu_compiler",
+    compiler=EdgeTpuCompiler,
     _caveats=_CAVEATS,
     # Its int8 LOG_SOFTMAX loads, but computes wrong values.
     _cpu=CpuRuntime(

@@ -3,8 +3,6 @@
 Tensors that stay in the file keep their identity, since the measured errors are stored by tensor.
 """
 
-from npubridge.targets.arm import micro_forms
-from npubridge.targets.arm.micro import TFLITE_MICRO
 from npubridge.targets.finishing import order, ports
 from npubridge.targets.finishing.arg_max import arg_max_as_arithmetic
 from npubridge.targets.target import Target
@@ -13,14 +11,11 @@ from npubridge.tflite.model import FileModel
 
 
 def finished(file: FileModel, target: Target) -> FileModel:
-    if "xnnpack" in target.lineage:
-        return file
-    file = ports.bytes_as_quantized(file)
-    if target.cpu_runtime is TFLITE_MICRO:
-        file = ports.bools_as_int8(ports.int64_as_int32(file))
-    file = arg_max_as_arithmetic(file, target)
-    if target.cpu_runtime is TFLITE_MICRO:
-        file = order.for_least_memory(micro_forms.decomposed(file, target))
+    """The target's own steps run between those that every NPU needs."""
+    if not target.is_cpu:
+        file = arg_max_as_arithmetic(ports.bytes_as_quantized(file), target)
+    for step in target.finishing:
+        file = step(file, target)
     if target.first_subgraph_only:
         file = order.cpu_first(file, target)
-    return without_overwrites(file)
+    return file if target.is_cpu else without_overwrites(file)

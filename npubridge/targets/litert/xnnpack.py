@@ -106,6 +106,7 @@ XNNPACK = Target(
         windows.average_as_depthwise,
     ),
     symmetric_matmul=True,
+    is_cpu=True,
     cost=_COST,
     weight_formats=WeightFormats(("int8",), packed=True, dynamic=True),
     _tunings=(tunings.pixels_as_channels, tunings.spread_as_pointwise),

@@ -11,6 +11,7 @@ from dataclasses import replace
 from npubridge.lowering.alternatives import ALTERNATIVES
 from npubridge.targets import facts
 from npubridge.targets.facts import dilations, is_quantized, kernel, strides
+from npubridge.targets.mediatek.compiler import MediaTekPlugin
 from npubridge.targets.target import Constraint, Target, any_version
 from npubridge.tflite.model import Operator
 
@@ -149,7 +150,7 @@ APU = Target(
     rewrites=ALTERNATIVES,
     crossing_cost=8.0,
     max_product_ratio=1.0,
-    compiler="MediaTek's LiteRT plugin",
+    compiler=MediaTekPlugin,
 )
 APU_LEGACY = Target(
     name="apu-legacy",
