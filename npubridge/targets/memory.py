@@ -5,9 +5,9 @@ from itertools import accumulate
 
 import numpy as np
 
+from npubridge.ir.parameters import Arrays
 from npubridge.ir.tensor import Tensor
 from npubridge.tflite.model import FileModel
-from npubridge.tflite.writer import buffer_key
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,8 @@ def size_in_bytes(tensor: Tensor) -> int:
 
 def constant_bytes(file: FileModel) -> int:
     constants = {tensor for op in file.operators for tensor in op.inputs if tensor.is_constant}
-    return sum({buffer_key(t.value): size_in_bytes(t) for t in constants}.values())
+    arrays = Arrays()
+    return sum({arrays.number(t.value): size_in_bytes(t) for t in constants}.values())
 
 
 def peak(file: FileModel) -> Peak:
