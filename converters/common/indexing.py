@@ -6,6 +6,7 @@ from functools import reduce
 
 import numpy as np
 
+from npubridge.converters.common.lengths import fixed_length
 from npubridge.converters.common.operands import number, positions
 from npubridge.ir.builder import Builder
 from npubridge.ir.ops.spec import require
@@ -37,3 +38,30 @@ def flat_places(b: Builder, coordinates: Sequence[Tensor], extents: Sequence[int
     merged = extents[: len(coordinates)]
     terms = [b.mul(c, math.prod(merged[axis + 1 :])) for axis, c in enumerate(coordinates)]
     return reduce(b.add, sorted(terms, key=lambda term: not term.is_constant))
+
+
+def slice_at(b: Builder, x: Tensor, start: Tensor, length: int, axis: int, step: int = 1) -> Tensor:
+    """x[start : start + length : step] along the axis. A negative start counts from the end.
+
+    The shape is fixed, so a slice that would pass an end of the axis is moved to lie within it.
+    """
+    extent, count = x.shape[axis], len(range(0, length, step))
+    span = (count - 1) * abs(step) + 1
+    require(span <= extent, f"a slice of {length} does not fit an axis of {extent} elements")
+    first = b.cast(b.reshape(start, [1]), "int32")
+    first = b.add(first, b.mul(b.cast(b.binary("less", first, 0), "int32"), extent))
+    low, high = (0, extent - span) if step > 0 else (span - 1, extent - 1)
+    first = b.minimum(b.maximum(first, low), high)
+    if not first.is_constant:
+        b.note(
+            f"The slice in node {b.sources[0]!r} starts at a run-time position, and always has "
+            f"{count} elements. One that would pass the end of its axis is moved back."
+        )
+    return b.take(x, b.add(b.mul(positions(b, count), step), first), axis)
+
+
+def slice_between(
+    b: Builder, x: Tensor, start: Tensor, stop: Tensor, axis: int, step: int = 1
+) -> Tensor:
+    """For ends that are computed at run time, a fixed distance apart."""
+    return slice_at(b, x, start, fixed_length(start, stop), axis, step)

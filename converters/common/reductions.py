@@ -1,4 +1,7 @@
-"""Ranking and running sums along one axis."""
+"""Ranking and running results along one axis."""
+
+from collections.abc import Callable
+from functools import partial
 
 from npubridge.converters.common.arithmetic import neg
 from npubridge.converters.common.operands import number
@@ -22,13 +25,39 @@ def top_k(
 
 
 def cumsum(b: Builder, x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
-    along = positive_axis(number(axis), x.rank)
+    return _running(b, b.cumsum, 0, x, number(axis), exclusive, reverse)
+
+
+def cumprod(
+    b: Builder, x: Tensor, axis: Tensor | int, *, exclusive: int = 0, reverse: int = 0
+) -> Tensor:
+    return _running(b, partial(scan, b, b.mul), 1, x, number(axis), exclusive, reverse)
+
+
+def scan(b: Builder, combine: Callable[[Tensor, Tensor], Tensor], x: Tensor, axis: int) -> Tensor:
+    """The running results of an associative op, in steps that each double the reach."""
+    for power in range((x.shape[axis] - 1).bit_length()):
+        done, rest = b.split(x, [2**power, x.shape[axis] - 2**power], axis)
+        x = b.concat([done, combine(b.slice(x, {axis: slice(-(2**power))}), rest)], axis)
+    return x
+
+
+def _running(
+    b: Builder,
+    function: Callable[[Tensor, int], Tensor],
+    neutral: int,
+    x: Tensor,
+    axis: int,
+    exclusive: int,
+    reverse: int,
+) -> Tensor:
+    along = positive_axis(axis, x.rank)
     x = flipped(b, x, along) if reverse else x
     if exclusive:
-        later = b.pad(x, [(int(index == along), 0) for index in range(x.rank)])
+        later = b.pad(x, [(int(index == along), 0) for index in range(x.rank)], neutral)
         x = b.slice(later, {along: slice(-1)})
-    sums = b.cumsum(x, along)
-    return flipped(b, sums, along) if reverse else sums
+    results = function(x, along)
+    return flipped(b, results, along) if reverse else results
 
 
 def flipped(b: Builder, x: Tensor, axis: int) -> Tensor:

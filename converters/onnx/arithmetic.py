@@ -6,7 +6,7 @@ from functools import reduce
 
 import numpy as np
 
-from npubridge.converters.common import arithmetic
+from npubridge.converters.common import angles, arithmetic
 from npubridge.converters.onnx.operands import onnx_op
 from npubridge.errors import ConversionError
 from npubridge.frontend.graph import Node
@@ -16,19 +16,22 @@ from npubridge.ir.emitter import check_size
 from npubridge.ir.tensor import Array, Tensor
 
 _UNARY: dict[str, Unary] = {
-    "Ceil": "ceil", "Cos": "cos", "Erf": "erf", "Exp": "exp", "Floor": "floor", "Log": "log",
-    "Not": "logical_not", "Round": "round", "Sin": "sin", "Sqrt": "sqrt",
+    "Atan": "atan", "Ceil": "ceil", "Cos": "cos", "Erf": "erf", "Exp": "exp", "Floor": "floor",
+    "Log": "log", "Not": "logical_not", "Round": "round", "Sin": "sin", "Sqrt": "sqrt",
 }  # fmt: skip
 _BINARY: dict[str, Binary] = {
     "Equal": "equal", "Less": "less", "LessOrEqual": "less_equal", "Greater": "greater",
     "GreaterOrEqual": "greater_equal", "And": "logical_and", "Or": "logical_or",
     "Xor": "not_equal",
 }  # fmt: skip
-# TFLite has nothing like these, but tables such as position encodings are built with them.
-_CONSTANTS_ONLY: dict[str, Callable[..., Array]] = {
-    "Acos": np.arccos, "Acosh": np.arccosh, "Asin": np.arcsin, "Asinh": np.arcsinh,
-    "Atan": np.arctan, "Atanh": np.arctanh,
-}  # fmt: skip
+# Constants, such as position encodings, get numpy's values.
+_INVERSES: dict[str, tuple[Callable[..., Array], Callable[[Builder, Tensor], Tensor]]] = {
+    "Acos": (np.arccos, angles.acos),
+    "Acosh": (np.arccosh, angles.acosh),
+    "Asin": (np.arcsin, angles.asin),
+    "Asinh": (np.arcsinh, angles.asinh),
+    "Atanh": (np.arctanh, angles.atanh),
+}
 _BITWISE: dict[str, tuple[Callable[..., Array], Binary]] = {
     "BitwiseAnd": (np.bitwise_and, "logical_and"),
     "BitwiseOr": (np.bitwise_or, "logical_or"),
@@ -90,10 +93,11 @@ def sinh(b: Builder, x: Tensor) -> Tensor:
     return b.mul(b.unary("tanh", x), cosh(b, x))
 
 
-@onnx_op(*_CONSTANTS_ONLY)
+@onnx_op(*_INVERSES)
 def inverse_trigonometric(b: Builder, x: Tensor, *, node: Node) -> Tensor:
+    function, converter = _INVERSES[node.op_type]
     with np.errstate(all="ignore"):
-        return b.constant(_CONSTANTS_ONLY[node.op_type](x.value))
+        return b.constant(function(x.value)) if x.is_constant else converter(b, x)
 
 
 @onnx_op(*_BINARY)

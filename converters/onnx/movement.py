@@ -3,6 +3,8 @@
 from typing import Literal
 
 from npubridge.converters.common import shapes
+from npubridge.converters.common.indexing import slice_between
+from npubridge.converters.common.lengths import known_element
 from npubridge.converters.common.operands import IntList, ints, number, one_of
 from npubridge.converters.onnx.operands import onnx_op, paired
 from npubridge.errors import ConversionError
@@ -102,16 +104,22 @@ def slice_(
     axes: IntList | None = None,
     steps: Tensor | None = None,
 ) -> Tensor:
-    firsts = ints(starts)
-    chosen = [positive_axis(axis, x.rank) for axis in ints(axes) or range(len(firsts))]
+    starts, ends = (b.reshape(b.constant(bounds, "int64"), [-1]) for bounds in (starts, ends))
+    chosen = [positive_axis(axis, x.rank) for axis in ints(axes) or range(starts.size)]
     require(len(set(chosen)) == len(chosen), f"the axes {chosen} repeat")
-    slices = {
-        # Going backwards, ONNX moves a start before the first element onto it; Python does not.
-        axis: slice(max(start, -x.shape[axis]), None if end in _OPEN_ENDS else end, step)
-        for axis, start, end, step in zip(
-            chosen, firsts, ints(ends), ints(steps) or [1] * len(firsts), strict=True
-        )
-    }
+    require(starts.size == ends.size == len(chosen), "its bounds differ in length")
+    slices = {}
+    for entry, (axis, step) in enumerate(
+        zip(chosen, ints(steps) or [1] * len(chosen), strict=True)
+    ):
+        start, end = known_element(starts, entry), known_element(ends, entry)
+        if start is None or end is None:
+            x = slice_between(b, x, b.take(starts, entry, 0), b.take(ends, entry, 0), axis, step)
+        else:
+            # Going backwards, ONNX moves a start before the first element onto it; Python does not.
+            slices[axis] = slice(
+                max(start, -x.shape[axis]), None if end in _OPEN_ENDS else end, step
+            )
     return b.slice(x, slices)
 
 

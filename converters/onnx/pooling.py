@@ -1,18 +1,20 @@
 """Pools."""
 
 import math
+from functools import partial
 
 from npubridge.converters.common import geometry
+from npubridge.converters.common.patches import max_pool_indices
 from npubridge.converters.common.quantized_values import through_float
 from npubridge.converters.onnx.operands import onnx_op, window_pads
 from npubridge.errors import ConversionError
+from npubridge.frontend.graph import Node
 from npubridge.ir.arranger import Ints
 from npubridge.ir.builder import Builder
 from npubridge.ir.tensor import Tensor
 from npubridge.ir.windowing import Window
 
 
-# `storage_order` only concerns the indices, which are not given.
 @onnx_op("MaxPool")
 def max_pool(
     b: Builder,
@@ -25,20 +27,19 @@ def max_pool(
     pads: Ints = (),
     storage_order: int = 0,
     strides: Ints | None = None,
-) -> Tensor:
-    def pool(real: Tensor) -> Tensor:
-        return geometry.pool(
-            b,
-            "max",
-            real,
-            kernel_shape,
-            strides=strides,
-            dilations=dilations,
-            pads=window_pads(real, kernel_shape, strides, dilations, auto_pad, pads),
-            ceil_mode=bool(ceil_mode),
-        )
-
-    return through_float(b, x, pool)
+    node: Node,
+) -> list[Tensor]:
+    real = b.cast(x, "float32")
+    pairs = window_pads(real, kernel_shape, strides, dilations, auto_pad, pads)
+    if ceil_mode:
+        pairs = geometry.ceil_pads(real, Window.of(real, kernel_shape, strides, dilations, pairs))
+    pool = partial(b.pool, "max", kernel=kernel_shape, strides=strides, dilations=dilations)
+    values = through_float(b, x, partial(pool, pads=pairs))
+    if not any(node.outputs[1:]):
+        return [values]
+    window = Window.of(real, kernel_shape, strides, dilations, pairs)
+    order = bool(storage_order)
+    return [values, max_pool_indices(b, real, window, across_planes=True, column_major=order)]
 
 
 @onnx_op("AveragePool")

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from npubridge.converters.common import reductions
+from npubridge.converters.common import distances, reductions
 from npubridge.converters.common.arithmetic import absolute, div
-from npubridge.converters.common.operands import IntList, ints
-from npubridge.converters.onnx.operands import onnx_op
+from npubridge.converters.common.operands import IntList, ints, one_of
+from npubridge.converters.onnx.operands import onnx_op, onnxruntime_op
 from npubridge.frontend.graph import Node
 from npubridge.ir.arranger import Ints
 from npubridge.ir.builder import Builder, Reduction
@@ -92,3 +92,10 @@ def arg_extreme(
 
 onnx_op("TopK")(reductions.top_k)
 onnx_op("CumSum")(reductions.cumsum)
+onnx_op("CumProd")(reductions.cumprod)
+
+
+@onnxruntime_op("CDist")
+def cdist(b: Builder, x: Tensor, y: Tensor, *, metric: str = "sqeuclidean") -> Tensor:
+    one_of("metric", metric, ("euclidean", "sqeuclidean"))
+    return (distances.cdist if metric == "euclidean" else distances.squared_distances)(b, x, y)

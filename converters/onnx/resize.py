@@ -1,4 +1,4 @@
-"""Resize in all its modes, Upsample, which it replaced, and GridSample."""
+"""Resize in all its modes, and Upsample, which it replaced."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,6 @@ import numpy as np
 from npubridge.converters.common import resizing
 from npubridge.converters.common.operands import ints, one_of
 from npubridge.converters.common.quantized_values import through_float
-from npubridge.converters.common.sampling import grid_sample
 from npubridge.converters.onnx.operands import onnx_op
 from npubridge.frontend.graph import Node
 from npubridge.ir.arranger import Ints, positive_axis
@@ -20,8 +19,6 @@ _TRANSFORMATIONS = (
     "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric",
     "tf_half_pixel_for_nn", "tf_crop_and_resize",
 )  # fmt: skip
-
-onnx_op("GridSample")(grid_sample)
 
 
 @onnx_op("Upsample")

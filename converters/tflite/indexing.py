@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from npubridge.converters.common.indexing import flat_places
+from npubridge.converters.common.indexing import flat_places, slice_between
 from npubridge.converters.common.operands import ints, number, positions
 from npubridge.converters.tflite.options import tflite_op
 from npubridge.ir.arranger import Ints, positive_axis
@@ -58,9 +58,13 @@ def strided_slice(
                 index = b.binary("floor_mod", index, x.shape[axis])
             x = b.take(x, index, axis)
         else:
-            first = None if begin_mask & bit else number(start)
-            stop = None if end_mask & bit else number(_element(b, end, entry))
-            x, axis = b.slice(x, {axis: slice(first, stop, step)}), axis + 1
+            first = None if begin_mask & bit else start
+            stop = None if end_mask & bit else _element(b, end, entry)
+            if first and stop and not first.is_constant:
+                x = slice_between(b, x, first, stop, axis, step)
+            else:
+                x = b.slice(x, {axis: slice(first and number(first), stop and number(stop), step)})
+            axis += 1
     return x
 
 

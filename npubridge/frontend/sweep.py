@@ -17,6 +17,7 @@ from npubridge.ir.arranger import positive_axis
 from npubridge.ir.builder import Builder
 from npubridge.ir.emitter import check_size
 from npubridge.ir.ops.spec import require
+from npubridge.ir.program import upstream
 from npubridge.ir.tensor import Array, Shape, Tensor, constant
 
 Values = MutableMapping[str, Tensor]
@@ -76,7 +77,7 @@ class Sweep:
     inputs: dict[str, Tensor] = field(default_factory=dict)
     causes: dict[str, str] = field(default_factory=dict)
     # False where the graph may later be cut between any two nodes.
-    allows_sequences: bool = True
+    stays_whole: bool = True
 
     @cached_property
     def read(self) -> set[str]:
@@ -119,8 +120,10 @@ class Sweep:
                 )
             named = zip(node.outputs, results, strict=False)
             lists = [name for name, result in named if result.op == SEQUENCE]
-            if lists and not self.owner and not self.allows_sequences:
+            if lists and not self.owner and not self.stays_whole:
                 raise ConversionError("it gives a sequence, which a .tflite file cannot pass on.")
+            if not self.owner and not self.stays_whole and _draws_noise(node, results):
+                raise ConversionError("it draws random numbers, which a .tflite file cannot.")
             if not self.owner and any(name in (*self.outputs, *self.cut_inputs) for name in lists):
                 raise ConversionError(
                     "it gives a sequence, and the inputs and outputs of a .tflite file are "
@@ -218,6 +221,11 @@ class Sweep:
                 " ".join(f"inner node {k!r} ({kinds[k]}): {v}" for k, v in inner.causes.items())
             )
         return [values[name] for name in graph.outputs]
+
+
+def _draws_noise(node: Node, results: Sequence[Tensor]) -> bool:
+    own = upstream(results, lambda tensor: tensor.op != "input" and node.name not in tensor.sources)
+    return any("noise" in tensor.attrs for tensor in own)
 
 
 def _operands(node: Node) -> list[Reference]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import count
 
 import numpy as np
 
@@ -56,7 +57,8 @@ def translate(
     graph: Graph, cut: Cut, lineage: Sequence[str] = (), notes: list[str] | None = None
 ) -> Program:
     """Convert every node that the outputs need, or refuse all that fail at once."""
-    sweep = start_sweep(graph, cut, lineage, [] if notes is None else notes)
+    notes = [] if notes is None else notes
+    sweep = start_sweep(graph, cut, lineage, notes)
     for node in sweep.nodes:
         sweep.add_node(node)
     if sweep.causes:
@@ -71,7 +73,25 @@ def translate(
         raise ConversionError(f"no output depends on {unused}. Leave them out of `inputs`.")
     names, whole = dict.fromkeys([*cut.inputs, *sweep.inputs]), cut.is_whole
     inputs = {name: sweep.inputs[name] for name in names if whole or sweep.inputs[name] in used}
-    return Program(inputs, results)
+    notes += dict.fromkeys(sweep.builder.notes)
+    return Program(inputs | _noise_inputs(used, graph, notes), results)
+
+
+def _noise_inputs(tensors: Iterable[Tensor], graph: Graph, notes: list[str]) -> dict[str, Tensor]:
+    """An input for each draw of random numbers, under a name that the model does not use."""
+    drawn = [tensor for tensor in tensors if tensor.op == "input" and "noise" in tensor.attrs]
+    order = {node.name: index for index, node in enumerate(graph.nodes)}
+    drawn.sort(key=lambda tensor: order[tensor.attrs["node"]])
+    names = (f"noise_{number}" if number else "noise" for number in count())
+    inputs = dict(zip((name for name in names if name not in graph.defined), drawn, strict=False))
+    for name, tensor in inputs.items():
+        tensor.attrs["name"] = name
+        kind = "standard normal" if tensor.attrs["noise"] == "normal" else "uniform, from 0 to 1"
+        notes.append(
+            f"Node {tensor.attrs['node']!r} draws random numbers, so they are now the input "
+            f"{name!r}. Feed it fresh ones on each run: {kind}."
+        )
+    return inputs
 
 
 def start_sweep(graph: Graph, cut: Cut, lineage: Sequence[str], notes: list[str]) -> Sweep:

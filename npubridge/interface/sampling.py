@@ -12,7 +12,7 @@ from npubridge.frontend.readers.tflite import TFLiteGraph
 from npubridge.fusions.masks import masks_by_input
 from npubridge.ir.interpret import interpret
 from npubridge.ir.program import Program
-from npubridge.ir.tensor import Array
+from npubridge.ir.tensor import Array, Tensor
 from npubridge.options import Options
 from npubridge.quantize.taps import Feed
 from npubridge.report.text import counted
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from npubridge.pipeline.prepare import Prepared
 
 _ENOUGH_SAMPLES = 16
+_NOISE_FEEDS = 100  # for a model that reads nothing but noise
 
 
 def file_feeds(model: "Prepared", options: Options, samples: Samples) -> Iterator[Feed]:
@@ -37,10 +38,36 @@ def file_feeds(model: "Prepared", options: Options, samples: Samples) -> Iterato
 def source_feeds(
     source: Program, graph: Graph, options: Options, state: Mapping[str, str], samples: Samples
 ) -> Iterable[Mapping[str, Array]]:
-    """A state that the samples leave out is what the float model gave for the frame before."""
+    """A state that the samples leave out is what the float model gave for the frame before.
+
+    Noise that they leave out is drawn.
+    """
     specs = [InputSpec(name, x.shape, np.dtype(x.dtype)) for name, x in source.inputs.items()]
-    frames, first = read_frames(specs, graph, options, state, samples)
+    noise = {name: x for name, x in source.inputs.items() if "noise" in x.attrs}
+    if noise:
+        start, samples = peek(samples)
+        given = glimpses(start, [name for name in source.inputs if name not in (*noise, *state)])
+        noise = {name: x for name, x in noise.items() if name not in given}
+    specs = [spec for spec in specs if spec.name not in noise]
+    frames: Iterable[Mapping[str, Array]] = [{}] * _NOISE_FEEDS
+    first: dict[str, Array] = {}
+    if specs:
+        frames, first = read_frames(specs, graph, options, state, samples)
+    frames = _with_noise(frames, noise)
     return with_own_state(partial(interpret, source), state, first, frames) if first else frames
+
+
+def _with_noise(
+    frames: Iterable[Mapping[str, Array]], inputs: Mapping[str, Tensor]
+) -> Iterator[Mapping[str, Array]]:
+    generator = np.random.default_rng(0)
+
+    def draw(x: Tensor) -> Array:
+        if x.attrs["noise"] == "normal":
+            return generator.standard_normal(x.shape, np.float32)
+        return generator.random(x.shape, np.float32)
+
+    return ({**frame, **{name: draw(x) for name, x in inputs.items()}} for frame in frames)
 
 
 def read_frames(

@@ -18,8 +18,8 @@ from npubridge.ir.windowing import Window
 
 Reduction = Literal["mean", "sum", "max", "min", "prod"]
 Unary = Literal[
-    "abs", "ceil", "cos", "elu", "erf", "exp", "floor", "hard_swish", "log", "logical_not",
-    "round", "rsqrt", "sigmoid", "sign", "sin", "sqrt", "swish", "tanh",
+    "abs", "atan", "ceil", "cos", "elu", "erf", "exp", "floor", "hard_swish", "log",
+    "logical_not", "round", "rsqrt", "sigmoid", "sign", "sin", "sqrt", "swish", "tanh",
 ]  # fmt: skip
 Binary = Literal[
     "equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "logical_and",

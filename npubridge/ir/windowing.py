@@ -188,21 +188,21 @@ def conv_transpose(b: Arranger, x: Tensor, weight: Tensor, window: Window, group
 def pool(b: Arranger, kind: str, x: Tensor, window: Window) -> Tensor:
     batch, counts = x.shape[0], window.counts(x.shape[2:])
     require(min(map(min, window.pads)) >= 0, "pads must not be negative")
-    members = [_members(window, axis, x.shape[axis + 2], n) for axis, n in enumerate(counts)]
-    if not all((first <= last).all() for first, last in members):
+    ends = [members(window, axis, x.shape[axis + 2], n) for axis, n in enumerate(counts)]
+    if not all((first <= last).all() for first, last in ends):
         raise ConversionError(
             "a pooling window lies wholly in the padding, where it has no value. "
             "Use smaller pads, or turn ceil_mode off."
         )
     sizes = [
         (last - first) // dilation + 1
-        for (first, last), dilation in zip(members, window.dilations, strict=True)
+        for (first, last), dilation in zip(ends, window.dilations, strict=True)
     ]
     if set(counts) == {1} and tuple(size[0] for size in sizes) == x.shape[2:]:
         axes = tuple(axis for axis in range(2, x.rank) if x.shape[axis] > 1)
         return b.op("max" if kind == "max" else "mean", x, axes=axes) if axes else x
     if len(counts) > 2 or set(window.dilations) != {1}:
-        for axis, ((first, last), size) in enumerate(zip(members, sizes, strict=True), 2):
+        for axis, ((first, last), size) in enumerate(zip(ends, sizes, strict=True), 2):
             check_size([size.max()], _MAX_TAPS)
             check_size((size.max(), len(size)), MAX_INDICES)
             # Short windows repeat their last element, which a maximum does not notice.
@@ -219,7 +219,7 @@ def pool(b: Arranger, kind: str, x: Tensor, window: Window) -> Tensor:
     return _restored(b, result, batch, counts)
 
 
-def _members(window: Window, axis: int, extent: int, count: int) -> tuple[Array, Array]:
+def members(window: Window, axis: int, extent: int, count: int) -> tuple[Array, Array]:
     """The first and the last element that each window along one axis holds."""
     check_size([count], MAX_INDICES)
     dilation = window.dilations[axis]

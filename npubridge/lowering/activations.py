@@ -1,12 +1,15 @@
 """Decompositions of activations, for targets that lack the builtin."""
 
 import math
+from collections.abc import Callable, Sequence
+
+from numpy.polynomial import Chebyshev, Polynomial
 
 from npubridge.ir.builder import Builder
 from npubridge.ir.ops import SPECS
 from npubridge.ir.ops.elementwise import ERF_RATE, ERF_SERIES
 from npubridge.ir.rewrite import rule
-from npubridge.ir.tensor import Tensor
+from npubridge.ir.tensor import Array, Interval, Tensor
 
 # The linear and cubic coefficients of the sigmoid's argument: fitted to erf, and the tanh form's.
 _ERF_GELU = (1.60031, 0.0694)
@@ -19,13 +22,25 @@ def gated(b: Builder, x: Tensor, gate: Tensor, flat_below: float) -> Tensor:
     return b.op("mul", x, gate, responds=(flat_below, math.inf))
 
 
+def fitted(function: Callable[[Array], Array], interval: Interval, degree: int) -> list[float]:
+    """A polynomial that is close to the function throughout the interval, lowest power first."""
+    series = Chebyshev.interpolate(function, degree, interval).convert(kind=Polynomial)
+    # Rounded, so that another build of numpy gives the same file.
+    return [float(f"{coefficient:.8g}") for coefficient in series.coef]
+
+
+def polynomial(b: Builder, x: Tensor, coefficients: Sequence[float]) -> Tensor:
+    """Lowest power first."""
+    total = b.constant(coefficients[-1])
+    for coefficient in coefficients[-2::-1]:
+        total = b.add(b.mul(x, total), coefficient)
+    return total
+
+
 def erf_tail(b: Builder, x: Tensor, size: Tensor, rate: float) -> Tensor:
     """1 - erf(sqrt(rate) * size), where `size` is |x|, as exact as float32."""
     t = b.div(1.0, b.add(b.mul(size, ERF_RATE * math.sqrt(rate)), 1.0))
-    series = b.constant(ERF_SERIES[0])
-    for coefficient in ERF_SERIES[1:]:
-        series = b.add(b.mul(t, series), coefficient)
-    return b.mul(series, b.unary("exp", b.mul(b.mul(x, x), -rate)))
+    return b.mul(polynomial(b, t, ERF_SERIES[::-1]), b.unary("exp", b.mul(b.mul(x, x), -rate)))
 
 
 @rule("hard_swish")

@@ -1,6 +1,7 @@
 """What every target needs: forms for the ops and paddings that TFLite lacks."""
 
 import math
+from functools import reduce
 from itertools import pairwise
 
 import numpy as np
@@ -12,9 +13,11 @@ from npubridge.ir.ops.movement import Pads
 from npubridge.ir.ops.spatial import NO_PADS, same_pads, spans, windows
 from npubridge.ir.rewrite import rule
 from npubridge.ir.tensor import Shape, Tensor
-from npubridge.lowering.activations import erf_tail, gated
+from npubridge.lowering.activations import erf_tail, fitted, gated, polynomial
 
 _MAX_RUNS = 8
+# Rates and sizes, fitted for the least largest error. The smallest terms are added first.
+_ATAN_CURVES = ((0.014, 0.0496), (0.0964, 0.2164), (0.375, 0.6004), (1.0575, 0.7019))
 
 
 @rule("swish")
@@ -42,6 +45,37 @@ def decompose_erf(b: Builder, op: Tensor) -> Tensor:
     x = op.inputs[0]
     tail = erf_tail(b, x, b.unary("abs", x), 1.0)
     return b.mul(b.sub(1.0, tail), b.unary("sign", x))
+
+
+@rule("atan", approximate=True, quantized_only=True)
+def atan_as_tanh(b: Builder, op: Tensor) -> Tensor:
+    """The arc tangent becomes a sum of four tanh curves, within 0.003."""
+    terms = (b.mul(b.unary("tanh", b.mul(op.inputs[0], rate)), size) for rate, size in _ATAN_CURVES)
+    return reduce(b.add, terms)
+
+
+@rule("atan")
+def decompose_atan(b: Builder, op: Tensor) -> Tensor:
+    """The arc tangent becomes a series in the half angle's tangent, as exact as float32."""
+    x = b.clip(op.inputs[0], -1e8, 1e8)  # its square must not overflow
+    half = b.div(x, b.add(b.unary("sqrt", b.add(b.mul(x, x), 1.0)), 1.0))
+    series = fitted(lambda square: 2 * np.arctan(square**0.5) / square**0.5, (0, 1), 8)
+    return b.mul(half, polynomial(b, b.mul(half, half), series))
+
+
+@rule("floor_div")
+def wide_floor_div(b: Builder, op: Tensor) -> Tensor | None:
+    """An int64 division, which has no kernel, becomes float estimates that are corrected."""
+    if op.dtype != "int64":
+        return None
+    x, divisor = op.inputs
+    rest, quotient = b.sub(x, b.binary("floor_mod", x, divisor)), b.constant(0, "int64")
+    # Each estimate settles 22 more bits, and the last is either right or one too low.
+    for _ in range(3):
+        estimate = b.binary("floor_div", b.cast(rest, "float32"), b.cast(divisor, "float32"))
+        part = b.cast(estimate, "int64")
+        rest, quotient = b.sub(rest, b.mul(part, divisor)), b.add(quotient, part)
+    return b.add(quotient, b.cast(b.binary("not_equal", rest, 0), "int64"))
 
 
 @rule("div", quantized_only=True)
@@ -150,6 +184,8 @@ RULES = (
     decompose_hard_sigmoid,
     erf_as_tanh,
     decompose_erf,
+    atan_as_tanh,
+    decompose_atan,
     div_as_rsqrt,
     sqrt_as_rsqrt,
     decompose_roll,

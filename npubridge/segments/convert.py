@@ -60,7 +60,7 @@ def convert_segments(
     options = replace(options, state=source.state | dict(options.state))
     options = replace(options, cut=with_open_axes_fixed(source, options, []))
     sweep = start_sweep(source, options.cut, options.target.lineage, [])
-    sweep.allows_sequences = False  # a segment can pass on only tensors
+    sweep.stays_whole = False  # a segment can pass on only tensors
     parts = plan(model, sweep, names("host", host))
     inputs = _inputs(sweep, parts, options.cut)
     options.check_port_names([x.name for x in inputs], [*sweep.outputs])

@@ -29,6 +29,8 @@ def legalize(program: Program, kernels: Kernels, fusions: Journal, rewrites: Jou
     dense = _only_for(tunings.wide_dense_as_conv, lambda op: kernels.precision_of(op) == "int16")
     lowering = [*judge.usable((*wholes, pool, dense, *basics.RULES)), lower_rank, *alternatives]
     lowering.append(_only_for(activations.gelu_as_erf, judge.is_unusable_in_float))
+    if not kernels.target.cpu_runtime:  # TFLite Micro's files hold int32 in place of int64
+        lowering.append(basics.wide_floor_div)
     journal = Journal()
     faster = judge.usable(kernels.target.tunings)
     rewrite(program, [*folds, *map(judge.where_accepted, faster), *lowering], journal)

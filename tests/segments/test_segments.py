@@ -13,11 +13,18 @@ import pytest
 from onnx import helper, numpy_helper
 
 from npubridge import ConversionError, Graph, convert_segments, convert_subgraph, load_segments
+from npubridge.frontend import registry
 from tests.converters.onnx.cases import floats, ints, parsed
 from tests.support import Net, op_counts, oracle, random_feeds, snr, worst_snr
 
 VERSION_1 = Path(__file__).parents[1] / "data/segments/version_1.zip"
 HALVES = "g (float[4] x) => (y) { a, b = Split <num_outputs = 2> (x) y = Add(a, b) }"
+
+
+@pytest.fixture(autouse=True)
+def _some_plain_ops_have_no_converter(monkeypatch):
+    for op_type in ("Atan", "Asinh"):
+        monkeypatch.delitem(registry._CONVERTERS, op_type)
 
 
 def detector():
@@ -352,3 +359,9 @@ def test_a_damaged_archive_is_refused_or_loads_unchanged(tmp_path):
         except ConversionError:
             refused += 1
     assert refused > 100
+
+
+def test_the_host_draws_random_numbers():
+    segments = in_float(interrupted("RandomNormalLike"), shapes={"x": (1, 3, 4, 6)})
+    assert "host" in kinds(segments)
+    assert segments.run({"x": floats(1, 3, 4, 6)})["sum:0"].shape == (1, 5, 4, 6)

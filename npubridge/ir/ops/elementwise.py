@@ -140,6 +140,7 @@ _define("abs", np.abs, "ABS", {"int8": 2, "int16": 3})
 _define("exp", _bare(np.exp), "EXP", {"int8": 2, "int16": 2}, saturates=True)
 _define("rsqrt", _bare(lambda x: 1 / np.sqrt(x)), "RSQRT", {"int8": 2, "int16": 3}, saturates=True)
 _define("erf", _erf, None)
+_define("atan", np.arctan, None)
 
 # `responds` ends where the output is within half a step of its limit.
 _define(

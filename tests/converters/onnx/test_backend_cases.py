@@ -13,7 +13,7 @@ from tests.converters.onnx.cases import run_file
 # Words in the names of the cases that may be refused.
 REFUSALS = (
     # TFLite has no such kernel, or the result's shape or meaning depends on the input's values.
-    "acos", "asin", "atan", "bicubic", "training", "with_argmax", "nonzero", "range",
+    "bicubic", "training", "nonzero", "range",
     "elements_mean", "scatternd_mean", "mod_float_edge_cases",
     # Types and scales that TFLite lacks.
     "float8", "float4", "int4", "int2", "e4m3", "e5m2", "int16", "blocked", "quantizelinear_axis",
@@ -21,12 +21,14 @@ REFUSALS = (
     "test_scan_sum",
     # ONNX Runtime disagrees with the expected values.
     "dilations_large_count_include_pad_is_1_ceil_mode_is_true",
+    "maxunpool_export_with_output_shape",
 )  # fmt: skip
 
 
 def float_cases():
     """The first operand is the model's input, and the others are its weights."""
     known = {converter.op_type for converter in converters() if converter.framework == "onnx"}
+    known -= {"Bernoulli"}  # its expected values are one draw
     with warnings.catch_warnings(action="ignore"):
         cases = collect_testcases(None)
     for case in cases:

@@ -67,8 +67,6 @@ def test_integer_arithmetic_has_the_signs_and_overflow_of_onnx(dtype, op_type, l
     x, y = np.array([[7, -7, 7, -7, 6, 0, 120], [2, 2, -2, -2, -3, 5, 100]]).astype(dtype)
     if op_type == "Fmod":
         assert_op("Mod", x, y, live=live, fmod=1)
-    elif (op_type, dtype) == ("Div", "int64"):
-        assert_refused("int32 operands", op_type, x, y, live=live)
     else:
         assert_op(op_type, x, y, live=live)
 
