@@ -4,6 +4,8 @@ import json
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import PurePath
 from typing import Any
 
 from npubridge.errors import ConversionError
@@ -11,14 +13,15 @@ from npubridge.ir.shuffle import TO_NCHW, permuted
 from npubridge.ir.tensor import Tensor
 from npubridge.layout.boundary import Port
 from npubridge.report import fit
-from npubridge.report.data import PortEntry
+from npubridge.report.data import PortEntry, Provenance
 from npubridge.report.entries import op_entries, port_entry
+from npubridge.report.joining import joined
 from npubridge.report.report import Report
 from npubridge.targets import Target
 from npubridge.targets.partition import partition
 from npubridge.targets.target import PRECISIONS, PRESETS
-from npubridge.tflite.model import METADATA_VERSION, FileModel
-from npubridge.tflite.reader import ReadFile, damaged, read, require_uncompiled
+from npubridge.tflite.model import FileModel
+from npubridge.tflite.reader import damaged, own_facts, read, require_uncompiled
 
 # What a constraint raises on an op that lacks an operand, an axis or its options.
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError)
@@ -27,12 +30,22 @@ _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticErro
 def inspect(content: bytes, label: str, target: Target) -> Report:
     """Where the target would run each op of the file. Nothing is executed."""
     file = read(content, label)
-    model = file.model
+    parts = {key: _entry_point(model, label, target) for key, model in file.signatures.items()}
+    report = joined(parts, file_bytes=len(content), model=PurePath(label).name)
+    nested = (
+        f"Only graphs that are entry points are judged. The file has {file.other_subgraphs} more."
+    )
+    return replace(report, warnings=(*report.warnings, *[nested] * bool(file.other_subgraphs)))
+
+
+def _entry_point(model: FileModel, label: str, target: Target) -> Report:
     require_uncompiled(model, label)
+    facts = own_facts(model, label)
     try:
-        facts = _own_facts(model, label)
+        _restore_sources(model, facts.get("sources", ()))
         inputs = _ports(model.inputs, facts.get("inputs", ()))
         outputs = _ports(model.outputs, facts.get("outputs", ()))
+        provenance = _provenance(facts["provenance"]) if "provenance" in facts else None
     except (*_MALFORMED, RecursionError) as error:
         raise damaged(label, f"its npubridge metadata is unreadable ({error!r})") from error
     for index, op in enumerate(model.operators):
@@ -46,29 +59,28 @@ def inspect(content: bytes, label: str, target: Target) -> Report:
     return Report(
         target.name,
         precision if precision in (*PRECISIONS, *PRESETS) else _precision(model),
-        len(content),
+        None,
         inputs,
         outputs,
         ops,
-        warnings=(*_warnings(file, target), *fit.missing_kernels(model, target, ops)),
+        warnings=(*_warnings(model, target), *fit.missing_kernels(model, target, ops)),
         min_runtime=fit.min_runtime(model),
         placement_for=fit.placement_basis(target),
         memory=fit.estimated_memory(model, target, ops),
+        provenance=provenance,
     )
 
 
-def _own_facts(model: FileModel, label: str) -> dict[str, Any]:
-    """What npubridge wrote into the file, if anything. The ops get their source nodes back."""
-    if "npubridge" not in model.metadata:
-        return {}
-    facts: dict[str, Any] = json.loads(model.metadata["npubridge"])
-    if facts["version"] != METADATA_VERSION:
-        raise ConversionError(f"{label} is from a newer npubridge. Upgrade to inspect it.")
+def _restore_sources(model: FileModel, stored: Any) -> None:
     # Another tool may have changed the ops and kept the metadata.
-    if len(facts["sources"]) == len(model.operators):
-        for op, sources in zip(model.operators, facts["sources"], strict=True):
+    if len(stored) == len(model.operators):
+        for op, sources in zip(model.operators, stored, strict=True):
             op.sources = tuple(map(str, sources))
-    return facts
+
+
+def _provenance(stored: Any) -> Provenance:
+    arguments = json.loads(json.dumps(dict(stored["arguments"]), allow_nan=False))
+    return Provenance(str(stored["version"]), arguments, str(stored["source_hash"]))
 
 
 def _ports(tensors: Mapping[str, Tensor], described: Any) -> tuple[PortEntry, ...]:
@@ -100,17 +112,15 @@ def _precision(model: FileModel) -> str:
     return "float16" if commonest == "float32" and halves else commonest
 
 
-def _warnings(file: ReadFile, target: Target) -> Iterator[str]:
-    too_new = filter(target.is_too_new, file.model.operators)
+def _warnings(model: FileModel, target: Target) -> Iterator[str]:
+    too_new = filter(target.is_too_new, model.operators)
     for name, version in dict.fromkeys((op.name, op.version) for op in too_new):
         yield (
             f"The compiler of {target.name} does not know version {version} of {name}, and rejects "
             "the whole file for it."
         )
-    if file.open_inputs:
+    if open_inputs := [name for name, tensor in model.inputs.items() if tensor.attrs["open_axes"]]:
         yield (
-            f"The inputs {list(file.open_inputs)} have open axes, and NPUs need static shapes. "
+            f"The inputs {open_inputs} have open axes, and NPUs need static shapes. "
             "The placement is for the shapes shown."
         )
-    if file.other_subgraphs:
-        yield f"Only the main graph is judged. The file has {file.other_subgraphs} more."

@@ -1,5 +1,6 @@
 """Reading any converter's .tflite file."""
 
+import json
 import math
 import struct
 from collections.abc import Callable, Iterator
@@ -12,9 +13,10 @@ from ai_edge_litert import schema_py_generated as schema
 
 from npubridge.errors import ConversionError
 from npubridge.ir.tensor import Array, Quant, Tensor
-from npubridge.tflite.model import FileModel, Operator, omitted
+from npubridge.tflite.model import FileModel, Operator, Signature, omitted
 
 _COMPILED = ("CUSTOM 'ethos-u'", "CUSTOM 'edgetpu-custom-op'")
+_OWN_VERSIONS = (1, 2)  # of the entry "npubridge"; 2 is for several signatures
 _MAX_RANK = 32  # numpy's
 _OPS, _TYPES, _OPTIONS = (
     {code: name for name, code in vars(enum).items() if not name.startswith("_")}
@@ -32,8 +34,10 @@ class ReadFile:
     """
 
     model: FileModel
-    other_subgraphs: int
-    open_inputs: tuple[str, ...]  # those with an axis that may be resized
+    other_subgraphs: int  # those that are no entry point, such as the body of a loop
+    # Every entry point by its key, in the file's order, and with the file's metadata. In a
+    # file without signatures, that is the main subgraph.
+    signatures: dict[str, FileModel]
     signature_key: str | None
     other_signatures: tuple[str, ...]
     subgraph: Callable[[int], FileModel]  # reads any subgraph, by its index
@@ -55,6 +59,12 @@ def read(content: bytes, label: str) -> ReadFile:
         model = _subgraph(root, 0, buffers, main)
         for entry in root.metadata or ():
             model.metadata[_text(entry.name)] = _at(buffers, entry.buffer).tobytes()
+        entry_points = [
+            model if each is main else _subgraph(root, each.subgraphIndex, buffers, each)
+            for each in signatures
+        ]
+        for each in entry_points:
+            each.metadata = model.metadata
 
     def subgraph(index: int) -> FileModel:
         with _refusing_damage(label):
@@ -62,12 +72,31 @@ def read(content: bytes, label: str) -> ReadFile:
 
     return ReadFile(
         model,
-        len(root.subgraphs) - 1,
-        tuple(name for name, tensor in model.inputs.items() if tensor.attrs["open_axes"]),
+        len(root.subgraphs) - len({each.subgraphIndex for each in signatures} or {0}),
+        {each.signature.key: each for each in entry_points or [model]},
         main and _text(main.signatureKey),
         tuple(_text(each.signatureKey) for each in signatures if each is not main),
         subgraph,
     )
+
+
+def own_facts(model: FileModel, label: str) -> dict[str, Any]:
+    """What npubridge wrote into a file about one of its entry points; empty for other files.
+
+    In every version of the format, the keys are those of a file with one signature.
+    """
+    if "npubridge" not in model.metadata:
+        return {}
+    try:
+        facts: dict[str, Any] = json.loads(model.metadata["npubridge"])
+        if facts["version"] not in _OWN_VERSIONS:
+            raise ConversionError(f"{label} is from a newer npubridge. Upgrade to read it.")
+        if facts["version"] > 1:
+            # Another tool may have added or renamed a signature.
+            facts |= facts.pop("signatures").get(model.signature.key, {})
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise damaged(label, f"its npubridge metadata is unreadable ({error!r})") from error
+    return facts
 
 
 def require_uncompiled(model: FileModel, label: str) -> None:
@@ -94,7 +123,10 @@ def _refusing_damage(label: str) -> Iterator[None]:
 def _check_counts(root: Any, size: int) -> None:
     """Entries may share one table, so a small file could otherwise unpack to any size."""
     graphs = map(root.Subgraphs, range(root.SubgraphsLength()))
-    if 8 * sum(graph.TensorsLength() + graph.OperatorsLength() for graph in graphs) > size:
+    counts = [graph.TensorsLength() + graph.OperatorsLength() for graph in graphs]
+    signatures = map(root.SignatureDefs, range(root.SignatureDefsLength()))
+    entered = sum(_at(counts, each.SubgraphIndex()) for each in signatures if counts)
+    if 8 * max(sum(counts), entered) > size:
         raise ValueError("it lists more tensors and operators than it has room for")
 
 
@@ -108,7 +140,8 @@ def _subgraph(root: Any, index: int, buffers: list[Array], signature: Any) -> Fi
     operators = [_operator(table, root.operatorCodes, tensors) for table in graph.operators or ()]
     states = [tensor for tensor in tensors if tensor.attrs["is_variable"]]
     _check_order(operators, {*inputs.values(), *states}, list(outputs.values()))
-    return FileModel(inputs, outputs, operators)
+    known_as = Signature(_text(signature.signatureKey)) if signature else Signature()
+    return FileModel(inputs, outputs, operators, signature=known_as)
 
 
 def _list(vector: Array | None) -> list[Any]:

@@ -1,5 +1,7 @@
 """`inspect` on npubridge's files, on other converters', and on damaged ones."""
 
+import copy
+import json
 import random
 from dataclasses import replace
 
@@ -80,6 +82,28 @@ def test_an_own_file_names_the_output_that_feeds_a_state():
     assert [port.state for port in inspected(result.tflite).inputs] == [None, total]
 
 
+def test_each_signature_is_inspected(mixed, edited):
+    facts = json.loads(read(mixed.tflite, "").model.metadata["npubridge"])
+    first_part = {key: facts.pop(key) for key in ("sources", "inputs", "outputs")}
+    second_part = first_part | {"inputs": [{"name": "h", "state": "h"}], "outputs": []}
+    facts |= {"version": 2, "signatures": {"serving_default": first_part, "step": second_part}}
+
+    def add_signature(root):
+        set_metadata(root, json.dumps(facts).encode())
+        root.subgraphs.append(root.subgraphs[0])
+        step = copy.deepcopy(root.signatureDefs[0])
+        step.signatureKey, step.subgraphIndex = "step", 1
+        step.inputs[0].name = step.outputs[0].name = "h"
+        root.signatureDefs.append(step)
+
+    report, alone = inspected(edited(mixed.tflite, add_signature)), inspected(mixed.tflite)
+    main, step = report.signatures["serving_default"], report.signatures["step"]
+    assert (main.ops, main.inputs, step.ops) == (alone.ops, alone.inputs, alone.ops)
+    assert (step.inputs[0].name, step.inputs[0].state, step.outputs[0].name) == ("h", "h", "h")
+    assert (len(report.cpu_ops), report.subgraphs) == (2 * len(alone.cpu_ops), alone.subgraphs)
+    assert (report.warnings, alone.signatures) == (alone.warnings, {})
+
+
 def test_reading_keeps_options_and_weights(mixed):
     once = read(mixed.tflite, "model.tflite").model
     convolution = next(op for op in once.operators if op.name == "CONV_2D")
@@ -145,7 +169,9 @@ def test_what_rejects_a_whole_file_is_a_warning(mixed, edited):
     ("change", "message"),
     [
         (lambda root: make_custom(root, "ethos-u"), "compiled already"),
-        (lambda root: set_metadata(root, b'{"version": 2}'), "newer npubridge"),
+        (lambda root: set_metadata(root, b'{"version": 3}'), "newer npubridge"),
+        (lambda root: set_metadata(root, b'{"version": 2}'), "metadata"),
+        (lambda root: setattr(root.signatureDefs[0], "subgraphIndex", 1), "entry 1 of 1"),
         (lambda root: set_metadata(root, b'{"version": 1, "sources": 3}'), "metadata"),
         (lambda root: root.subgraphs.clear(), "no graph"),
         (lambda root: root.subgraphs[0].operators.reverse(), "read before it is computed"),
