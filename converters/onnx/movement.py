@@ -6,6 +6,7 @@ from npubridge.converters.common import shapes
 from npubridge.converters.common.indexing import slice_between
 from npubridge.converters.common.lengths import known_element
 from npubridge.converters.common.operands import IntList, ints, number, one_of
+from npubridge.converters.common.run_time_places import OpenSlice, spliced
 from npubridge.converters.onnx.operands import onnx_op, paired
 from npubridge.errors import ConversionError
 from npubridge.frontend.graph import Node
@@ -74,7 +75,7 @@ def blocks(b: Builder, x: Tensor, *, blocksize: int, mode: str = "DCR", node: No
 
 @onnx_op("Concat")
 def concat(b: Builder, *parts: Tensor, axis: int) -> Tensor:
-    return b.concat(parts, axis)
+    return spliced(b, parts, axis) or b.concat(parts, axis)
 
 
 @onnx_op("Split")
@@ -113,6 +114,10 @@ def slice_(
         zip(chosen, ints(steps) or [1] * len(chosen), strict=True)
     ):
         start, end = known_element(starts, entry), known_element(ends, entry)
+        if (start is None) != (end is None) and (len(chosen), step) == (1, 1):
+            return OpenSlice(
+                x, b.concat([b.cast(t, "int64") for t in (starts, ends)], 0), axis, b.sources
+            )
         if start is None or end is None:
             x = slice_between(b, x, b.take(starts, entry, 0), b.take(ends, entry, 0), axis, step)
         else:

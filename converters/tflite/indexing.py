@@ -6,6 +6,7 @@ import numpy as np
 
 from npubridge.converters.common.indexing import flat_places, slice_between
 from npubridge.converters.common.operands import ints, number, positions
+from npubridge.converters.common.run_time_places import write_rows
 from npubridge.converters.tflite.options import tflite_op
 from npubridge.ir.arranger import Ints, positive_axis
 from npubridge.ir.builder import Builder
@@ -129,10 +130,7 @@ def dynamic_update_slice(b: Builder, x: Tensor, update: Tensor, starts: Tensor) 
     if start.is_constant:
         head, _, tail = b.split(x, [number(start), count, room[axis] - number(start)], axis)
         return b.concat([head, new, tail], axis)
-    offsets = b.sub(positions(b, x.shape[axis]), start)
-    nearest = b.minimum(b.maximum(offsets, 0), count - 1)
-    inside = b.reshape(b.binary("equal", offsets, nearest), (-1, *[1] * (x.rank - 1 - axis)))
-    return b.where(inside, b.take(new, nearest, axis), x)
+    return write_rows(b, x, new, start, axis)
 
 
 def _as_int32(b: Builder, indices: Tensor) -> Tensor:

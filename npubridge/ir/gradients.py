@@ -56,8 +56,8 @@ def _moved(op: Tensor, index: int, xs: Sequence[Array], y: Array, g: Array) -> A
         np.arange(1, size + 1).reshape(x.shape) if i == index else np.zeros(x.shape, int)
         for i, x in enumerate(xs)
     ]
-    if op.op == "gather":
-        numbers[1] = xs[1]
+    if op.op in ("gather", "write", "update_slice"):
+        numbers[-1] = xs[-1]
     attrs = {**op.attrs, "value": 0} if op.op == "pad" else op.attrs
     places = evaluate(op.op, numbers, attrs, "int64").ravel()
     return np.bincount(places, g.ravel(), size + 1)[1:].reshape(xs[index].shape).astype(np.float32)
@@ -151,7 +151,8 @@ _RULES: dict[str, Backward] = {
     "reshape": lambda op, index, xs, y, g: g.reshape(xs[0].shape),
     "transpose": lambda op, index, xs, y, g: g.transpose(inverse(op.attrs["perm"])),
     "concat": _concat,
-    "gather": _moved,
+    **dict.fromkeys(("gather", "write", "update_slice"), _moved),
+    "blend": lambda op, index, xs, y, g: g * (xs[2] if index else ~xs[2]),
     "sum": lambda op, index, xs, y, g: g,
     "mean": lambda op, index, xs, y, g: g * np.float32(y.size / xs[0].size),
     "max": _extreme,

@@ -128,6 +128,8 @@ def _probe(op: Tensor, dtype: str) -> Operator:
             return tensor
         return replace(tensor, dtype=dtype, quant=Quant(dtype, scale))
 
+    if op.op == "blend":  # Finishing writes it as arithmetic.
+        op = replace(op, op="add", inputs=op.inputs[:2])
     inputs = [typed(tensor, 0.25) for tensor in op.inputs]
     if is_weighted(op) and dtype in ("int8", "int16") and op.shape[-1] > 1:
         inputs[1].channel_scales = inputs[2].value

@@ -12,7 +12,7 @@ from npubridge.ir.rewrite import Journal, Rule, RuleFunction, rewrite
 from npubridge.ir.tensor import Tensor
 from npubridge.layout.ranks import lower_rank
 from npubridge.layout.views import depth_to_space, write_view
-from npubridge.lowering import activations, attention, basics, clamps, norms, tunings
+from npubridge.lowering import activations, attention, basics, clamps, norms, tunings, writes
 from npubridge.targets.kernels import Kernels
 
 _LOOK_AHEAD = 3  # rewrites that may be needed in turn
@@ -31,6 +31,7 @@ def legalize(program: Program, kernels: Kernels, fusions: Journal, rewrites: Jou
     lowering.append(_only_for(activations.gelu_as_erf, judge.is_unusable_in_float))
     if not kernels.target.cpu_runtime:  # TFLite Micro's files hold int32 in place of int64
         lowering.append(basics.wide_floor_div)
+    lowering.append(writes.write_in_place if kernels.target.is_cpu else writes.write_through_mask)
     journal = Journal()
     faster = judge.usable(kernels.target.tunings)
     rewrite(program, [*folds, *map(judge.where_accepted, faster), *lowering], journal)

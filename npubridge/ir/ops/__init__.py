@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from npubridge.ir.ops import elementwise, linear, movement, reductions, spatial
+from npubridge.ir.ops import elementwise, linear, movement, reductions, spatial, writes
 from npubridge.ir.ops.spec import SPECS, Builtin, Layout, Scales
 from npubridge.ir.tensor import Array, Tensor
 
@@ -20,7 +20,7 @@ __all__ = [
     "is_move",
     "is_weighted",
 ]
-_FAMILIES = (elementwise, linear, movement, reductions, spatial)
+_FAMILIES = (elementwise, linear, movement, reductions, spatial, writes)
 
 
 def evaluate(op: str, arrays: Sequence[Array], attrs: Mapping[str, Any], dtype: str) -> Array:
