@@ -28,6 +28,7 @@ if TYPE_CHECKING:
         register_target,
     )
 
+__version__ = "0.2.0"
 __all__ = [
     "Builder",
     "CompilerOutcome",

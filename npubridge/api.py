@@ -12,6 +12,7 @@ from npubridge import options, plugins
 from npubridge.frontend.readers import Model, read_model
 from npubridge.frontend.translate import Cut
 from npubridge.interface.sampling import normalisation_warnings
+from npubridge.metadata.provenance import model_name
 from npubridge.pipeline.convert import convert
 from npubridge.result import Result
 from npubridge.samples.batches import peek
@@ -63,6 +64,7 @@ def convert_subgraph(
     chosen = replace(chosen, first_samples=first_samples)
     result = convert(read_model(graph, chosen.hints), chosen, calibration)
     warn_of_normalisation(result, chosen)
+    result.report = replace(result.report, model=model_name(graph))
     return result
 
 

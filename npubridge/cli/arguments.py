@@ -213,7 +213,7 @@ def _by_name(flag: str, entries: list[str]) -> dict[str, str]:
 
 def given_files(parsed: argparse.Namespace) -> list[str | Path | None]:
     """The paths that the flags of `add_model` read."""
-    return [parsed.model, *parsed.plugin, *constant_files(parsed)]
+    return [parsed.model, parsed.config, *parsed.plugin, *constant_files(parsed)]
 
 
 def constant_files(parsed: argparse.Namespace) -> list[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from dataclasses import replace
 
 from npubridge.cli import arguments
 
@@ -18,11 +19,13 @@ def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -
 def _run(parsed: argparse.Namespace) -> int:
     from npubridge.api import make_options
     from npubridge.frontend.readers import read_model
+    from npubridge.metadata.provenance import model_name
     from npubridge.pipeline.convert import predict
 
     arguments.require_distinct(arguments.given_files(parsed), parsed.report)
     arguments.load_plugins(parsed)
     options = make_options(parsed.target, **arguments.model_keywords(parsed))
     report = predict(read_model(parsed.model, options.hints), options)
+    report = replace(report, model=model_name(parsed.model))
     arguments.show(report, parsed.report, every_op=parsed.ops)
     return 0

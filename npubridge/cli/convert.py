@@ -54,7 +54,7 @@ def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -
 
 
 def _run(parsed: argparse.Namespace) -> int:
-    from rich.console import Console
+    from npubridge.cli.terminal import progress_bar
 
     if parsed.host and not parsed.segments:
         raise ConversionError("--host needs --segments.")
@@ -65,10 +65,9 @@ def _run(parsed: argparse.Namespace) -> int:
     keywords = arguments.model_keywords(parsed)
     for key in ("calibration", "labels", "bgr", "effort", "mixed_precision_db", "min_snr_db"):
         keywords[key] = getattr(parsed, key)
-    console = Console(stderr=True, markup=False, highlight=False, emoji=False)
-    with console.status("Converting"):
+    with progress_bar() as progress:
         write = _write_segments if parsed.segments else _write_model
-        summary, written = write(parsed, keywords | {"progress": console.print})
+        summary, written = write(parsed, keywords | {"progress": progress})
     print(f"{summary}\nWrote {', '.join(map(str, written))}")
     return 0
 

@@ -20,10 +20,13 @@ def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -
 
 def _run(parsed: argparse.Namespace) -> int:
     from npubridge.report.inspection import inspect
+    from npubridge.report.text import origin
     from npubridge.targets import get_target
 
     arguments.require_distinct([parsed.file], parsed.report)
     arguments.load_plugins(parsed)
     report = inspect(Path(parsed.file).read_bytes(), parsed.file, get_target(parsed.target))
     arguments.show(report, parsed.report, every_op=parsed.ops)
+    if report.provenance:
+        print(origin(report.provenance))
     return 0

@@ -1,6 +1,7 @@
 """npubridge validate: the device runner, on the host."""
 
 import argparse
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,25 +14,24 @@ if TYPE_CHECKING:
 
 
 def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    # The runner defines the options, and importing it loads numpy. With a prefix that no argument
-    # can have, all of them, --help too, are passed on to it unparsed.
-    parser = commands.add_parser(
-        "validate",
-        help="check a bundle or a model on this machine",
-        add_help=False,
-        prefix_chars="\0",
-    )
-    parser.add_argument("arguments", nargs="*")
-    parser.set_defaults(run=_run)
+    # The runner defines the options, and importing it loads numpy, so they are added only on use.
+    parser = commands.add_parser("validate", help="check a bundle or a model on this machine")
+    parser.set_defaults(make_parser=_make_parser)
 
 
-def _run(command: argparse.Namespace) -> int:
+def _make_parser() -> argparse.ArgumentParser:
     from npubridge.validation.runner import command as runner
 
     parser = runner.make_parser("npubridge validate")
     add_sample_options(parser, required=False)
     add_source_options(parser)
-    arguments = parser.parse_intermixed_args(command.arguments)
+    parser.set_defaults(run=partial(_run, parser))
+    return parser
+
+
+def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
+    from npubridge.validation.runner import command as runner
+
     if arguments.save_json:
         given = [*given_files(arguments), arguments.arrays, arguments.delegate]
         require_distinct(given, [Path(arguments.save_json)])

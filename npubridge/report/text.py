@@ -97,7 +97,7 @@ def origin(provenance: Provenance) -> str:
     )
 
 
-def byte_size(count: int) -> str:
+def byte_size(count: float) -> str:
     return f"{count / 2**20:,.2f} MiB" if count >= 2**20 else f"{count / 2**10:,.1f} KiB"
 
 
