@@ -8,6 +8,7 @@ from xml.etree.ElementTree import Element
 
 from npubridge.report.data import OpEntry
 from npubridge.report.markup import tag
+from npubridge.report.text import place_of
 
 _LEFT, _WIDTH = 52, 1000
 _LANES = {"npu": 4, "cpu": 26, "boundary": 26}
@@ -18,23 +19,30 @@ _ROW = 24  # as in page.css
 _TRACK, _TRACKS_WIDTH = 12, 144
 
 
-def timeline(ops: Sequence[OpEntry]) -> Element:
-    """Each op has a column, which shows its device and its error, and links to its row."""
+def timeline(ops: Sequence[OpEntry], first: int) -> Element:
+    """Each op has a column, which shows its device and its error, and links to its row.
+
+    `first` is the number of the first op's row.
+    """
     step = (_WIDTH - _LEFT) / max(len(ops), 1)
     measured = any(op.snr_db is not None for op in ops)
     bottom = _CHART_TOP + _CHART_HEIGHT if measured else _LANES["cpu"] + _LANE_HEIGHT
-    ticks = range(0, len(ops), _round_up(len(ops) / 12))
+    spacing = _round_up(len(ops) / 12)
+    ticks = range(-first % spacing, len(ops), spacing)
     return tag(
         "svg.timeline",
         _lanes(ops, step, bottom),
         _errors(ops, step) if measured else None,
-        (tag("text.tick", str(i), x=_LEFT + (i + 0.5) * step, y=bottom + 16) for i in ticks),
+        (
+            tag("text.tick", str(first + i), x=_LEFT + (i + 0.5) * step, y=bottom + 16)
+            for i in ticks
+        ),
         (
             tag(
                 "a",
-                tag("title", _hint(index, op)),
+                tag("title", _hint(first + index, op)),
                 tag("rect.column", x=_LEFT + index * step, width=step, height=bottom),
-                href=f"#op{index}",
+                href=f"#op{first + index}",
                 tabindex=-1,
             )
             for index, op in enumerate(ops)
@@ -53,7 +61,7 @@ def _round_up(value: float) -> int:
 
 def _hint(index: int, op: OpEntry) -> str:
     error = f"{op.snr_db} dB so far, {op.own_snr_db} dB alone" if op.snr_db is not None else None
-    return "\n".join(filter(None, [f"#{index} {op.op}", ", ".join(op.sources), op.reason, error]))
+    return "\n".join(filter(None, [f"#{index} {op.op}", place_of(op), op.reason, error]))
 
 
 def _lanes(ops: Sequence[OpEntry], step: float, bottom: int) -> Iterator[Element]:
@@ -92,27 +100,30 @@ def _errors(ops: Sequence[OpEntry], step: float) -> Iterator[Element]:
     yield tag("polyline.accumulated", points=" ".join(points))
 
 
-def edges(ops: Sequence[OpEntry]) -> Element:
-    """The graph, to stand beside a list of its ops. A result keeps a track until its last use."""
+def edges(ops: Sequence[OpEntry], blocks: Sequence[range]) -> Iterator[Element]:
+    """The graph, to stand beside each block of rows. A result keeps a track until its last use."""
     tracks = _tracks(ops)
     count = max(tracks, default=0) + 1
     gap = min(_TRACK, _TRACKS_WIDTH / count)
+    width = round(16 + (count - 1) * gap)
     places = [(8 + track * gap, (index + 0.5) * _ROW) for index, track in enumerate(tracks)]
-    lines = []
-    for op, (x, y) in zip(ops, places, strict=True):
-        for x0, y0 in (places[source] for source in op.reads):
-            lines.append(f"M{x0:.1f} {y0:.0f}V{y - _ROW / 2:.0f}Q{x0:.1f} {y:.0f} {x:.1f} {y:.0f}")
-    return tag(
-        "svg.edges",
-        tag("path", d="".join(lines)),
-        (
-            tag(f"circle.{op.device}", cx=x, cy=y, r=4)
-            for op, (x, y) in zip(ops, places, strict=True)
-        ),
-        width=round(16 + (count - 1) * gap),
-        height=len(ops) * _ROW,
-        aria_hidden="true",
-    )
+    lines = {}
+    for index, (x, y) in enumerate(places):
+        for source in ops[index].reads:
+            x0, y0 = places[source]
+            down = f"M{x0:.1f} {y0:.0f}V{y - _ROW / 2:.0f}"
+            lines[source, index] = f"{down}Q{x0:.1f} {y:.0f} {x:.1f} {y:.0f}"
+    for rows in blocks:
+        crossing = (d for (top, end), d in lines.items() if top < rows.stop and end >= rows.start)
+        yield tag(
+            "svg.edges",
+            tag("path", d="".join(crossing)),
+            (tag(f"circle.{ops[i].device}", cx=places[i][0], cy=places[i][1], r=4) for i in rows),
+            width=width,
+            height=len(rows) * _ROW,
+            viewBox=f"0 {rows.start * _ROW} {width} {len(rows) * _ROW}",
+            aria_hidden="true",
+        )
 
 
 def _tracks(ops: Sequence[OpEntry]) -> list[int]:

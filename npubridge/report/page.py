@@ -1,6 +1,7 @@
 """A report as one HTML page."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from importlib.resources import files
 from xml.etree.ElementTree import Element, tostring
@@ -9,9 +10,14 @@ from npubridge.report import drawings, text
 from npubridge.report.data import Findings, OpEntry, PortEntry, RuleEntry, Step
 from npubridge.report.markup import Content, table, tag
 from npubridge.report.snippet import feeding_code
+from npubridge.report.splits import split_causes
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _SHOWN = 6  # items of a long list, before the rest folds away
+_BLOCK = 100  # rows of a long graph that fold together
+_UNFOLDED = 3 * _BLOCK
+_SNIPPET_LINES = 40  # a longer one starts folded
+_LINK_LENGTH = 34  # characters of a name, so that the op's number still fits
 _DEVICES = {"npu": "NPU", "cpu": "CPU", "boundary": "CPU, edge"}
 
 
@@ -24,7 +30,7 @@ def page(report: Findings) -> str:
         "Inputs and outputs": _contract(report),
         "What changed": _changes(report),
         "Provenance": [tag("p", text.origin(report.provenance))] if report.provenance else [],
-        "Graph": _graph(report.ops),
+        "Graph": _graph(report.ops) if report.ops else [tag("p", "The file has no ops.")],
     }
     filled = {title: parts for title, content in sections.items() if (parts := list(content))}
     head = tag(
@@ -48,7 +54,7 @@ def _slug(title: str) -> str:
     return title.lower().replace(" ", "-")
 
 
-def _verdict(report: Findings) -> Iterator[Element]:
+def _verdict(report: Findings) -> Iterator[Content]:
     found = report.compiler
     is_clean = not (
         report.cpu_ops or report.uncertain_ops or report.warnings or (found and found.cpu_ops)
@@ -77,7 +83,10 @@ def _verdict(report: Findings) -> Iterator[Element]:
         yield tag("p", text.language(report))
     if report.placement_for:
         yield tag("p.quiet", text.placement_basis(report))
-    yield from (tag("p.warning", _prose(warning)) for warning in report.warnings)
+    for index in split_causes(report.ops)[:1]:
+        op = report.ops[index]
+        yield tag("p.warning", "The model leaves the accelerator at ", _link(index, op), _cause(op))
+    yield _folded([tag("p.warning", _prose(warning)) for warning in report.warnings])
     if found:
         yield tag(
             "div.note" if found.agrees else "div.warning",
@@ -86,7 +95,11 @@ def _verdict(report: Findings) -> Iterator[Element]:
             ".",
             _folded([tag("div", refusal) for refusal in found.refusals]),
         )
-    yield from (tag("p.note", _prose(note)) for note in report.notes)
+    yield _folded([tag("p.note", _prose(note)) for note in report.notes])
+
+
+def _cause(op: OpEntry) -> str:
+    return f", the {op.op}{f' in {op.signature!r}' * bool(op.signature)}: {op.reason}."
 
 
 def _prose(message: str) -> Content:
@@ -102,8 +115,16 @@ def _folded(items: Sequence[Element]) -> Content:
 
 
 def _link(index: int, op: OpEntry) -> Element:
-    name = f"{text.place_of(op)} (#{index})"
-    return tag("a.node", name, href=f"#op{index}", title=", ".join(op.sources))
+    name = f"{text.end_of(text.place_of(op), _LINK_LENGTH)} (#{index})"
+    return tag("a.node", name, href=f"#op{index}", title=text.place_of(op))
+
+
+def _by_signature(ops: Sequence[OpEntry]) -> Iterator[tuple[Content, range]]:
+    """The heading and the rows of each signature."""
+    start = 0
+    for key, count in Counter(op.signature for op in ops).items():
+        yield None if key is None else tag("h3", key), range(start, start + count)
+        start += count
 
 
 def _overview(report: Findings) -> Iterator[Content]:
@@ -115,7 +136,8 @@ def _overview(report: Findings) -> Iterator[Content]:
     if layers:
         keys["accumulated"] = "signal-to-noise with all earlier error"
         keys["own"] = "of the op alone"
-    yield drawings.timeline(ops)
+    for heading, rows in _by_signature(ops):
+        yield heading, drawings.timeline(ops[rows.start : rows.stop], rows.start)
     yield tag("p.legend", (tag("span", tag(f"i.{key}"), label) for key, label in keys.items()))
     if layers:
         worst = (tag("span", _link(i, ops[i]), f" {db} dB") for db, i in layers[:3])
@@ -123,13 +145,21 @@ def _overview(report: Findings) -> Iterator[Content]:
 
 
 def _fallbacks(report: Findings) -> Iterator[Content]:
+    """What causes a split comes first, since mending it may bring the others back."""
+    ops = report.ops
+    ranks = {index: rank for rank, index in enumerate(split_causes(ops))}
+
+    def rank(index: int) -> int:
+        return ranks.get(index, len(ops))
+
+    groups = sorted(text.by_reason(ops).items(), key=lambda group: min(map(rank, group[1])))
     rows = [
         (
-            text.census(report.ops[index] for index in positions),
+            text.census(ops[index] for index in positions),
             [tag("b", f"{reason}."), tag("div", _prose(advice))],
-            _folded([_link(index, report.ops[index]) for index in positions]),
+            _folded([_link(index, ops[index]) for index in sorted(positions, key=rank)]),
         )
-        for (reason, advice), positions in text.by_reason(report.ops).items()
+        for (reason, advice), positions in groups
     ]
     if rows:
         yield table(["Ops", "Reason and advice", "Source nodes"], rows)
@@ -160,20 +190,22 @@ def _memory(report: Findings) -> Iterator[Content]:
 
 
 def _contract(report: Findings) -> Iterator[Content]:
-    for key, part in report.signatures.items():
-        yield tag("h3", key), tag("p", text.verdict(part)), _ports(part)
-    if not report.signatures:
-        yield _ports(report)
-    if report.file_bytes is not None and not report.signatures:
-        code = tag("pre", feeding_code(report), id="snippet")
-        yield tag("details", tag("summary", "Python that feeds this file"), code, open="")
-
-
-def _ports(report: Findings) -> Content:
-    inputs, outputs, cache = text.without_cache(report)
-    rows = [*(_port("input", port) for port in inputs), *(_port("output", p) for p in outputs)]
-    headings = ["", "Name", "Type", "Shape", "Layout", "Real value", "Against float"]
-    return table(headings, rows), tag("p", f"State: {cache}.") if cache else None
+    for key, part in report.signatures.items() or [(None, report)]:
+        if key is not None:
+            yield tag("h3", key), tag("p", text.verdict(part))
+        inputs, outputs, cache = text.without_cache(part)
+        rows = [*(_port("input", p) for p in inputs), *(_port("output", p) for p in outputs)]
+        yield table(["", "Name", "Type", "Shape", "Layout", "Real value", "Against float"], rows)
+        if cache:
+            yield tag("p", f"State: {cache}.")
+        if report.file_bytes is not None:
+            code = feeding_code(part, key)
+            yield tag(
+                "details",
+                tag("summary", f"Python that feeds this {'file' if key is None else 'signature'}"),
+                tag("pre", code, id="snippet" if key is None else None),
+                open="" if key is None and code.count("\n") <= _SNIPPET_LINES else None,
+            )
 
 
 def _port(side: str, port: PortEntry) -> list[Content]:
@@ -218,13 +250,39 @@ def _rule(rule: RuleEntry) -> list[Content]:
 
 
 def _graph(ops: Sequence[OpEntry]) -> Iterator[Content]:
+    """A long graph is folded into blocks. A browser opens the one that a link leads into."""
+    is_long = len(ops) > _UNFOLDED
+    size = _BLOCK if is_long else len(ops)
+    for heading, rows in _by_signature(ops):
+        yield heading
+        blocks = [rows[start : start + size] for start in range(0, len(rows), size)]
+        for block, edges in zip(blocks, drawings.edges(ops, blocks), strict=True):
+            drawn = tag("div.scrolls.graph", edges, _rows(ops, block))
+            yield tag("details.block", _outline(ops, block), drawn) if is_long else drawn
+
+
+def _outline(ops: Sequence[OpEntry], block: range) -> Element:
+    inside = ops[block.start : block.stop]
+    ends = (text.end_of(text.place_of(op), _LINK_LENGTH) for op in (inside[0], inside[-1]))
+    on_cpu = sum(op.device == "cpu" for op in inside)
+    ratios = [op.own_snr_db for op in inside if op.own_snr_db is not None]
+    return tag(
+        "summary",
+        tag("span.rows", f"#{block[0]} to #{block[-1]}"),
+        tag("code", " to ".join(ends)),
+        tag("mark", f"{on_cpu} on the CPU") if on_cpu else None,
+        tag("span.quiet", f"noisiest op {min(ratios)} dB") if ratios else None,
+    )
+
+
+def _rows(ops: Sequence[OpEntry], block: range) -> Element:
     headings = ("#", "Op", "Runs on", "Source nodes", "Result", "MACs", "dB so far", "dB alone")
     head = tag("thead", tag("tr", (tag("th", heading) for heading in headings)))
     rows = (
-        tag(f"tr.{op.device}", _cells(index, op), id=f"op{index}", title=op.reason)
-        for index, op in enumerate(ops)
+        tag(f"tr.{ops[i].device}", _cells(i, ops[i]), id=f"op{i}", title=ops[i].reason)
+        for i in block
     )
-    yield tag("div.scrolls.graph", drawings.edges(ops), tag("table", head, tag("tbody", rows)))
+    return tag("table", head, tag("tbody", rows))
 
 
 def _cells(index: int, op: OpEntry) -> Iterable[Element]:

@@ -131,11 +131,11 @@ def listing(report: Findings) -> str:
 
 
 def by_reason(ops: Sequence[OpEntry], uncertain: bool = False) -> dict[tuple[str, str], list[int]]:
-    """The positions of the CPU ops, or of the uncertain ones, for each reason and its advice."""
+    """The positions of the CPU ops for each reason and its advice, or of the uncertain ones."""
     groups = defaultdict(list)
     for index, op in enumerate(ops):
         if op.uncertain if uncertain else op.device == "cpu":
-            groups[op.reason or "", op.remedy or ""].append(index)
+            groups[op.reason or "", "" if uncertain else op.remedy or ""].append(index)
     return groups
 
 
@@ -156,8 +156,12 @@ def fallbacks(
 
 
 def _quoted(name: str) -> str:
+    return repr(end_of(name, _NAME_LENGTH))
+
+
+def end_of(name: str, length: int) -> str:
     """Some converters name a tensor by its whole path, whose end says the most."""
-    return repr(name if len(name) <= _NAME_LENGTH else f"...{name[-_NAME_LENGTH:]}")
+    return name if len(name) <= length else f"...{name[3 - length :]}"
 
 
 def _lines(report: Findings) -> Iterator[str]:

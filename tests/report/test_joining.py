@@ -110,6 +110,21 @@ def test_a_cache_takes_one_line():
         assert "cache_3" not in shown
 
 
+@pytest.mark.parametrize("comes_back", [True, False])
+def test_the_page_puts_the_cause_of_a_split_first(comes_back):
+    ops = list(chain(None, 0, None, None, 1 if comes_back else None))
+    reasons = {0: "it is an early one", 2: "it is the cause", 3: "it only follows"}
+    for index, reason in reasons.items():
+        ops[index] = replace(ops[index], reason=reason)
+    top, table = part(tuple(ops)).to_html().split('id="on-the-cpu"')
+    assert "it is the cause" in top.split("</header>")[0]
+    assert table.index("it is the cause") < min(table.index(reasons[i]) for i in (0, 3))
+
+
+def test_cpu_ops_before_the_accelerator_are_no_split():
+    assert "leaves the accelerator" not in part(chain(None, None, 0)).to_html()
+
+
 def test_an_error_keeps_its_report_between_processes(parts):
     error = pickle.loads(pickle.dumps(ConversionError("poor", report=parts["decode"])))
     assert (str(error), error.report) == ("poor", parts["decode"])

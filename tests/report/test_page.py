@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from npubridge.report.data import CompilerVerdict, RuleEntry, Step
+from npubridge.report import joined
+from npubridge.report.data import CompilerVerdict, Provenance, RuleEntry, Step
 from npubridge.report.snippet import feeding_code
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
@@ -23,7 +24,7 @@ WIDE, NARROW = 1200, 400
 
 
 def with_many_ops(report):
-    """1,000 ops with skip connections; every hundredth is on the CPU."""
+    """1,500 ops with skip connections; every hundredth is on the CPU."""
     on_npu, on_cpu = next(op for op in report.ops if op.macs), report.cpu_ops[0]
     ops = [
         replace(
@@ -31,7 +32,7 @@ def with_many_ops(report):
             sources=(f"node{index}",),
             reads=tuple({index - 1, index - 1 - index % 40} - {-1}),
         )
-        for index in range(1000)
+        for index in range(1500)
     ]
     return replace(report, ops=(replace(ops[0], device="boundary"), *ops[1:]))
 
@@ -45,6 +46,9 @@ def with_text_everywhere(report, text):
     return replace(
         report,
         target=text,
+        model=text,
+        language={text: 1.0},
+        provenance=Provenance(text, {text: text}, text),
         inputs=tuple(replace(port, name=text) for port in report.inputs),
         outputs=tuple(replace(port, name=text) for port in report.outputs),
         ops=tuple(ops),
@@ -66,6 +70,7 @@ def reports(mixed):
         "tame": with_text_everywhere(mixed.report, "name"),
         "hostile": with_text_everywhere(mixed.report, HOSTILE),
         "odd": with_text_everywhere(mixed.report, ODD),
+        "signatures": joined({"first": mixed.report, HOSTILE: with_many_ops(mixed.report)}),
         "empty": replace(mixed.report, ops=(), file_bytes=None),
     }
 
@@ -126,14 +131,15 @@ def test_every_page_fits_its_window_and_lines_up(seen, reports):
         assert page["misalignment"] <= 1, name
 
 
-def test_a_thousand_ops_stay_usable(seen, reports):
+def test_many_ops_stay_usable(seen, reports):
     page = seen["large"]
+    assert page["height"] < seen["real"]["height"] + 500
     assert page["graphTop"] < seen["real"]["graphTop"] + 200
-    assert len(page["cpuWidths"]) == 10
+    assert len(page["cpuWidths"]) == 15
     assert min(page["cpuWidths"]) >= 1
     assert "node50" in page["followed"]["text"]
     assert page["followed"]["visible"]
-    assert len(reports["large"].to_html()) < 1_000_000
+    assert len(reports["large"].to_html()) < 1_500_000
 
 
 def test_names_stay_text(seen, reports):
@@ -141,5 +147,7 @@ def test_names_stay_text(seen, reports):
         for markup in ("tags", "attributes"):
             assert seen[name][markup] == seen["tame"][markup]
         assert seen[name]["snippet"] == feeding_code(reports[name])
+    assert HOSTILE in seen["signatures"]["text"]
+    assert "script" not in seen["signatures"]["tags"]
     assert seen["hostile"]["text"].count(HOSTILE) > len(reports["hostile"].ops)
     assert "名前\\u202e\\x1b\\ud800" in seen["odd"]["text"]

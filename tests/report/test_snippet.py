@@ -5,11 +5,16 @@ import json
 import os
 import re
 import subprocess
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from npubridge import convert_subgraph
+from npubridge.report import joined
+from npubridge.tflite.model import Signature
+from npubridge.tflite.reader import read
+from npubridge.tflite.writer import write
 from tests.support import Net, oracle, random_feeds, snr
 
 AWKWARD = "a'\"\\\n#); raise SystemExit(1) # </pre>é\u202e"
@@ -72,6 +77,22 @@ def test_a_pixel_input_takes_pixels_in_the_shape_of_the_file(feeder, layout):
     given = pixels[0].transpose(0, 2, 3, 1) if layout == "nhwc" else pixels[0]
     (got,), (wanted,) = feeder(result)({"x": given}).values(), oracle(model, feeds)[0].values()
     assert snr(wanted, got) > 25
+
+
+def test_each_signature_has_code_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    net = Net()
+    models = {AWKWARD: two_way_model(), "other": net.model(net.Relu(net.input(1, 5)))}
+    options = {"calibration": "random", "effort": "fast", "io_layout": "nhwc", "io_dtype": "int8"}
+    results = {key: convert_subgraph(model, "xnnpack", **options) for key, model in models.items()}
+    files = (replace(read(results[k].tflite, "").model, signature=Signature(k)) for k in models)
+    (tmp_path / "model.tflite").write_bytes(write(*files))
+    page = joined({key: result.report for key, result in results.items()}).to_html()
+    for key, code in zip(models, re.findall(r"(?s)<pre>(.*?)</pre>", page), strict=True):
+        exec(html.unescape(code), names := {})
+        (feed,) = random_feeds(models[key], 1)
+        for name, value in results[key].run(feed).items():
+            assert snr(value, names["run"](feed)[name]) > 50
 
 
 @pytest.mark.skipif("NPUBRIDGE_BOARD_PYTHON" not in os.environ, reason="no tflite-runtime")
