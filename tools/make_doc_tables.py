@@ -72,7 +72,7 @@ def support() -> str:
 
 def constraints(target: Target) -> str:
     doubts = [*(each for each in target.constraints if each.uncertain), *target.caveats]
-    firm = [each for each in target.constraints if not each.uncertain]
+    firm = [each for each in (*target.constraints, *target.mended) if not each.uncertain]
     rows = [
         (", ".join(each.ops.split()) or "all", each.reason, otherwise)
         for group, otherwise in ((firm, "CPU"), (doubts, "uncertain"))

@@ -110,6 +110,12 @@ def leaky_relu_as_prelu(b: Builder, op: Tensor) -> Tensor:
     return b.op("prelu", op.inputs[0], slope)
 
 
+@rule("abs")
+def abs_as_maximum(b: Builder, op: Tensor) -> Tensor:
+    """An absolute value becomes the larger of x and -x."""
+    return b.op("maximum", op.inputs[0], b.mul(op.inputs[0], -1))
+
+
 @rule("leaky_relu", "prelu", "abs")
 def slopes_as_relu(b: Builder, op: Tensor) -> Tensor:
     """An activation with slope a below zero becomes a * x + (1 - a) * relu(x)."""

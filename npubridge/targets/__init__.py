@@ -7,6 +7,7 @@ from npubridge.targets.arm.ethos_u import ETHOS_U, ETHOS_U55, ETHOS_U65, ETHOS_U
 from npubridge.targets.coral.edgetpu import EDGETPU
 from npubridge.targets.litert.xnnpack import XNNPACK
 from npubridge.targets.mediatek.apu import APU, APU_LEGACY
+from npubridge.targets.qualcomm.hexagon import HEXAGON
 from npubridge.targets.target import Constraint, Target
 from npubridge.targets.toolchain import CompilerOutcome, Toolchain
 
@@ -20,7 +21,7 @@ __all__ = [
     "register_target",
     "toolchain_of",
 ]
-BUILT_IN = (APU, APU_LEGACY, EDGETPU, ETHOS_U, ETHOS_U55, ETHOS_U65, ETHOS_U85, XNNPACK)
+BUILT_IN = (APU, APU_LEGACY, EDGETPU, ETHOS_U, ETHOS_U55, ETHOS_U65, ETHOS_U85, HEXAGON, XNNPACK)
 _REGISTERED: dict[str, Target] = {}
 
 

@@ -18,10 +18,14 @@ def activations(op: Operator) -> list[Tensor]:
     return [*(op.inputs[:1] if op.name == LSTM else op.operands), *op.outputs]
 
 
+def data_operand(op: Operator) -> Tensor:
+    """The values that the op works on, not its indices, shape or condition."""
+    places = {"EMBEDDING_LOOKUP": 1, "SELECT": 1, "SELECT_V2": 1, "SPLIT": 1, "TRANSPOSE_CONV": 2}
+    return op.inputs[places.get(op.name, 0)] if op.inputs else op.output
+
+
 def data_type(op: Operator) -> str:
-    """The type of the values that the op works on, not of its indices, shape or condition."""
-    place = {"SELECT": 1, "SELECT_V2": 1, "SPLIT": 1, "TRANSPOSE_CONV": 2}.get(op.name, 0)
-    return (op.inputs[place] if op.inputs else op.output).dtype
+    return data_operand(op).dtype
 
 
 def is_quantized(op: Operator) -> bool:
@@ -95,6 +99,20 @@ CONSTANT_WEIGHTS = Constraint(
     WEIGHTED,
     "weights must be constant",
     lambda op: op.inputs[1].is_constant or op.inputs[1].op == "requantize",
+)
+STATIC_SCALES = Constraint(
+    WEIGHTED,
+    "a float op may not have quantized weights",
+    lambda op: bool(op.output.quant) or not op.inputs[1].quant,
+)
+INT32_BIAS = Constraint(
+    WEIGHTED,
+    "an int64 bias must fit in int32",
+    lambda op: all(
+        abs(t.value).max(initial=0) < 2**31
+        for t in op.inputs
+        if t.dtype == "int64" and t.is_constant
+    ),
 )
 UNGROUPED = Constraint(
     "CONV_2D",

@@ -92,6 +92,8 @@ class Target:
     _tunings: tuple[Rule, ...] = ()
     # Conditions whose failure is only reported as uncertain, since no other form would be safer.
     _caveats: tuple[Constraint, ...] = ()
+    # Conditions that its finishing steps meet, so a conversion plans as if they were not there.
+    _mended: tuple[Constraint, ...] = ()
     # The runtime that runs what the accelerator leaves, if it has fewer kernels than LiteRT.
     _cpu: CpuRuntime | None = None
     _mean_keeps_scale: bool = False  # a quantized MEAN is computed at its input's scale
@@ -156,6 +158,10 @@ class Target:
         return self._caveats
 
     @property
+    def mended(self) -> tuple[Constraint, ...]:
+        return self._mended
+
+    @property
     def tunings(self) -> tuple[Rule, ...]:
         return self._tunings
 
@@ -205,8 +211,18 @@ class Target:
         return _first_doubt((each for each in self.constraints if each.uncertain), operator)
 
     def verdict(self, operator: Operator) -> Refusal | None:
-        """The refusal, or else a caveat."""
-        return self.refusal(operator) or _first_doubt(self._caveats, operator)
+        """For an operator of a finished file: why it does not run, or else a caveat."""
+        refusal = self.refusal(operator)
+        if not refusal or refusal.uncertain:
+            for each in self._mended:
+                if each.is_broken_by(operator):
+                    return Refusal(each.reason, each.remedy)
+        return refusal or _first_doubt(self._caveats, operator)
+
+    def takes(self, operator: Operator) -> bool:
+        """Whether the accelerator runs an operator of a finished file, as far as is known."""
+        verdict = self.verdict(operator)
+        return verdict is None or verdict.uncertain
 
 
 def _first_doubt(constraints: Iterable[Constraint], operator: Operator) -> Refusal | None:

@@ -109,7 +109,7 @@ class Compiler:
             [op for op, entry in zip(operators, report.ops, strict=True) if entry.device == device]
             for device in ("npu", "cpu", "boundary")
         )
-        withheld = [op for op in cpu if not self._target.refusal(op)]
+        withheld = [op for op in cpu if not self._target.verdict(op)]
         budget = report.memory.sram_budget if report.memory else None
         with tempfile.TemporaryDirectory(prefix="npubridge-") as folder:
             source = Path(folder, "model.tflite")

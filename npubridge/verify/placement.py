@@ -15,7 +15,7 @@ from npubridge.verify.compiler import can_measure_memory, measure_memory
 
 _QUICK_FOR_VELA = 2**21  # bytes; it needs a second or two for each megabyte of weights
 _RETYPED = {
-    "int64": "TFLite Micro computes in 32 bits. Its values, and those made from it, must fit",
+    "int64": "this target computes in 32 bits. Its values, and those made from it, must fit",
     "bool": "Vela cannot compile every bool input or output. It holds 0 or 1",
 }
 

@@ -1,23 +1,21 @@
 """Exact forms for the CPU ops that TFLite Micro lacks, and for ops that crash Vela."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import reduce
 
 import numpy as np
 
 from npubridge.ir.builder import Builder
-from npubridge.ir.tensor import MAX_RANK, Quant, Tensor, constant
+from npubridge.ir.tensor import MAX_RANK, Tensor
 from npubridge.targets import facts
 from npubridge.targets.arm.micro import TFLITE_MICRO
-from npubridge.targets.finishing import order, ports
-from npubridge.targets.finishing.editing import operators_for, requantized
+from npubridge.targets.finishing import forms, order, ports
+from npubridge.targets.finishing.editing import requantized
 from npubridge.targets.target import Target
 from npubridge.tflite.model import FileModel, Operator
 
 _MAX_FACTORS = 64
 _EXACT_IN_FLOAT = ("bool", "int8", "int16")
-Form = Callable[[Builder, Operator], Tensor | None]
 
 
 def for_micro(file: FileModel, target: Target) -> FileModel:
@@ -34,7 +32,7 @@ def _decomposed(file: FileModel, target: Target) -> FileModel:
     resized = {op.output for op in file.operators if op.name in facts.RESIZES.split()}
     from_npu = {op.output for op in file.operators if not target.refusal(op)}
 
-    def form_of(op: Operator) -> Form | None:
+    def form_of(op: Operator) -> forms.Form | None:
         # Vela cannot parse these two unless they are quantized, even to leave them on the CPU.
         if op.name in ("ARG_MAX", "HARD_SWISH"):
             return _FORMS[op.name]
@@ -42,7 +40,7 @@ def _decomposed(file: FileModel, target: Target) -> FileModel:
         # other readers is reshaped to rank 5, and where a resize writes into a part of a batch.
         if op.output.quant and not is_u85:
             if op.name == "REDUCE_MIN":
-                return _minimum_as_maximum
+                return forms.minimum_as_maximum
             if op.output in shared and op.output.rank > MAX_RANK >= op.inputs[0].rank:
                 return _reshape_of_copy
             if op.name == "CONCATENATION" and op.options["axis"] == 0 and resized & {*op.inputs}:
@@ -53,22 +51,12 @@ def _decomposed(file: FileModel, target: Target) -> FileModel:
             return lambda b, op: b.op("cast", b.cast(op.inputs[0], "int32"), to=op.output.dtype)
         return None if TFLITE_MICRO.has_kernel(op) else _FORMS.get(op.name)
 
-    operators = []
-    for op in file.operators:
-        result = (form := form_of(op)) and form(Builder(), op)
-        operators += operators_for(result, op) if result else [op]
-    return replace(file, operators=operators)
-
-
-def _times(x: Tensor, sign: int, quant: Quant) -> Tensor:
-    unit = Quant(x.dtype, 1.0, 1 if x.dtype == "uint8" else 0)
-    factor = constant(unit.encode(np.full((1,) * x.rank, sign)), unit)
-    return Tensor("mul", x.shape, x.dtype, (x, factor), quant=quant)
+    return forms.applied(file, form_of)
 
 
 def _reshape_of_copy(b: Builder, op: Operator) -> Tensor:
     assert op.output.quant is not None
-    return b.op("reshape", _times(op.inputs[0], 1, op.output.quant), shape=op.output.shape)
+    return b.op("reshape", forms.times(op.inputs[0], 1, op.output.quant), shape=op.output.shape)
 
 
 def _stacked_as_rows(b: Builder, op: Operator) -> Tensor:
@@ -92,17 +80,6 @@ def _arg_max(b: Builder, op: Operator) -> Tensor | None:
         return None
     negated = b.mul(x, -1) if x.dtype in ("float32", "int32") else b.mul(b.cast(x, "float32"), -1)
     return b.op("arg_min", negated, axis=axis, keep=False, to=op.output.dtype)
-
-
-def _minimum_as_maximum(b: Builder, op: Operator) -> Tensor:
-    x, quant = op.inputs[0], op.output.quant
-    assert quant is not None
-    zero = {"int8": -1 - quant.zero, "uint8": 255 - quant.zero}.get(x.dtype, 0)
-    mirrored, axes = replace(quant, zero=zero), {"axes": facts.ints(op, 1)}
-    negated = _times(x, -1, mirrored)
-    return _times(
-        Tensor("max", op.output.shape, x.dtype, (negated,), axes, quant=mirrored), -1, quant
-    )
 
 
 def _hard_swish(b: Builder, op: Operator) -> Tensor | None:
@@ -140,34 +117,6 @@ def _pow(b: Builder, op: Operator) -> Tensor | None:
     return b.op("div", b.constant(np.ones((1,) * base.rank)), product) if powers[0] < 0 else product
 
 
-def _product(b: Builder, op: Operator) -> Tensor:
-    x = op.inputs[0]
-    for axis in facts.reduced_axes(op):
-        while (extent := x.shape[axis]) > 1:
-            half = extent // 2
-            left, right, rest = b.split(x, [half, half, extent % 2], axis)
-            x = b.concat([b.mul(left, right), rest], axis)
-    return x
-
-
-def _modulo(b: Builder, x: Tensor, divisor: Tensor) -> Tensor:
-    """Python's x % divisor, from the integer DIV, which rounds towards zero."""
-
-    def remainder(value: Tensor) -> Tensor:
-        return b.sub(value, b.mul(b.op("div", value, divisor), divisor))
-
-    return remainder(b.add(remainder(x), divisor))
-
-
-def _floor_mod(b: Builder, op: Operator) -> Tensor | None:
-    return _modulo(b, *op.inputs) if op.output.dtype == "int32" else None
-
-
-def _floor_div(b: Builder, op: Operator) -> Tensor | None:
-    x, divisor = op.inputs
-    return b.op("div", b.sub(x, _modulo(b, x, divisor)), divisor) if x.dtype == "int32" else None
-
-
 def _select(b: Builder, op: Operator) -> Tensor | None:
     condition, chosen, otherwise = op.inputs
     if op.output.dtype == "bool":
@@ -193,14 +142,14 @@ def _in_float(b: Builder, op: Operator) -> Tensor | None:
     return b.cast(b.op(name, real, axes=facts.ints(op, 1)), x.dtype)
 
 
-_FORMS: dict[str, Form] = {
+_FORMS: dict[str, forms.Form] = {
     "ARG_MAX": _arg_max,
-    "FLOOR_DIV": _floor_div,
-    "FLOOR_MOD": _floor_mod,
+    "FLOOR_DIV": forms.floor_div,
+    "FLOOR_MOD": forms.floor_mod,
     "HARD_SWISH": _hard_swish,
     "POW": _pow,
     "QUANTIZE": _quantize,
-    "REDUCE_PROD": _product,
+    "REDUCE_PROD": forms.product_in_halves,
     "SELECT_V2": _select,
     "SIGN": _sign,
     **dict.fromkeys(("GATHER", "REDUCE_MAX", "REDUCE_MIN", "TRANSPOSE"), _in_float),

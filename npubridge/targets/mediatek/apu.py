@@ -49,11 +49,6 @@ def _has_plugin_types(op: Operator) -> bool:
     return all("float" in t.dtype or t.quant or t.dtype in plain for t in facts.activations(op))
 
 
-def _bias_fits_int32(op: Operator) -> bool:
-    wide = (t.value for t in op.inputs if t.dtype == "int64" and t.data is not None)
-    return all(abs(values).max(initial=0) < 2**31 for values in wide)
-
-
 def _is_filter_supported(op: Operator) -> bool:
     filters, depth = op.inputs[1].shape[0], op.inputs[1].shape[-1]
     is_aligned = op.name == "CONV_2D" and filters % 16 == 0 and depth % 32 == 0
@@ -140,7 +135,7 @@ APU = Target(
         _float_only("DIV SQRT"),
         *_COMMON,
         Constraint("RELU", "the scale must not change", facts.keeps_scale),
-        Constraint(facts.WEIGHTED, "an int64 bias must fit in int32", _bias_fits_int32),
+        facts.INT32_BIAS,
         # MediaTek does not publish these limits in full for the MDLAs after 2.0.
         *(
             replace(each, reason=f"on older APUs, {each.reason}", uncertain=True)

@@ -1,0 +1,142 @@
+"""Forms for the typed operators that Qualcomm's compiler refuses, or fails on."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from npubridge.ir.builder import Builder
+from npubridge.ir.tensor import Tensor, constant
+from npubridge.targets import facts
+from npubridge.targets.finishing import forms, ports
+from npubridge.targets.finishing.editing import operators_for, requantized
+from npubridge.targets.target import Target
+from npubridge.tflite.model import FileModel, Operator, operator_of
+
+_NONE, _RELU = 0, 1
+_FUSED_LIMITS = {2: (-1.0, 1.0), 3: (0.0, 6.0)}
+_GROUPED_VERSION = 6
+
+
+def for_hexagon(file: FileModel, target: Target) -> FileModel:
+    file = ports.int64_as_int32(file)
+    for change in (_as_groups, _with_plain_relu):
+        operators = [new for op in file.operators for new in change(op)]
+        file = replace(file, operators=operators)
+    given = set(file.inputs.values())
+
+    def form_of(op: Operator) -> forms.Form | None:
+        # The compiler takes this one, and then fails on the whole file.
+        if op.name == "BATCH_MATMUL" and op.output.dtype == "int16" and op.inputs[1] in given:
+            return _with_transposed_operand
+        return None if target.takes(op) else _FORMS.get(op.name)
+
+    file = forms.applied(file, form_of)
+    operators = [new for op in file.operators for new in _in_another_type(op, target)]
+    return replace(file, operators=operators)
+
+
+def _as_groups(op: Operator) -> Iterator[Operator]:
+    """An int16 depthwise convolution is taken as a CONV_2D with one group for each channel."""
+    if op.name != "DEPTHWISE_CONV_2D" or op.output.dtype != "int16":
+        yield op
+        return
+    x, weight, bias = op.inputs
+    data = weight.value.transpose(3, 1, 2, 0)
+    filters = replace(weight, shape=data.shape, data=data, attrs={})
+    options = {key: value for key, value in op.options.items() if key != "depthMultiplier"}
+    inputs = [x, filters, bias]
+    yield Operator(
+        "CONV_2D", _GROUPED_VERSION, inputs, op.outputs, options, "Conv2DOptions", op.sources
+    )
+
+
+def _with_plain_relu(op: Operator) -> Iterator[Operator]:
+    """In int16, the output's range does what it can of a clip, and MAXIMUM and MINIMUM the rest."""
+    quant, fused = op.output.quant, op.options.get("fusedActivationFunction")
+    limits = (0.0, 6.0) if op.name == "RELU6" else _FUSED_LIMITS.get(fused or _NONE)
+    if not limits or not quant or quant.dtype != "int16":
+        yield op
+        return
+    low, high = limits
+    result = unclipped = replace(op.output)
+    for name, limit in (("maximum", low or -math.inf), ("minimum", high)):
+        # A range that was made for this limit can end a step beyond it.
+        if abs(limit) < quant.interval[1] - quant.scale:
+            bound = constant(quant.encode(np.full((1,) * result.rank, limit)), quant)
+            result = Tensor(name, result.shape, "int16", (result, bound), quant=quant)
+    options = {**op.options, "fusedActivationFunction": _NONE if low else _RELU}
+    plain = replace(op, options=options) if fused else replace(op, name="RELU")
+    if result is unclipped:
+        yield plain
+    else:
+        yield replace(plain, outputs=[unclipped])
+        yield from operators_for(result, replace(op, inputs=[unclipped]))
+
+
+def _minimum(b: Builder, op: Operator) -> Tensor | None:
+    quant = op.output.quant
+    if not quant:
+        return None
+    negated = tuple(
+        constant(quant.encode(-quant.decode(x.value)), quant)
+        if x.is_constant
+        else forms.times(x, -1, quant)
+        for x in op.inputs
+    )
+    largest = Tensor("maximum", op.output.shape, quant.dtype, negated, quant=quant)
+    return forms.times(largest, -1, quant)
+
+
+def _with_transposed_operand(b: Builder, op: Operator) -> Tensor | None:
+    left, right = op.inputs
+    if op.options["adjY"]:
+        return None
+    perm = (*range(right.rank - 2), right.rank - 1, right.rank - 2)
+    turned = replace(b.op("transpose", right, perm=perm), quant=right.quant)
+    shape, quant = op.output.shape, op.output.quant
+    return Tensor("matmul", shape, "int16", (left, turned), {"transposed": True}, quant=quant)
+
+
+def _float_modulo(b: Builder, op: Operator) -> Tensor | None:
+    x, divisor = op.inputs
+    return b.sub(x, b.mul(b.op("floor_div", x, divisor), divisor))
+
+
+def _in_another_type(op: Operator, target: Target) -> list[Operator]:
+    """A quantized op in float, or an op on truth values in int32, if that keeps it on the NPU."""
+    x = facts.data_operand(op)
+    if target.takes(op) or op.macs or len(op.outputs) > 1 or not (x.quant or x.dtype == "bool"):
+        return [op]
+    dtype = "float32" if x.quant else "int32"
+
+    def is_data(tensor: Tensor) -> bool:
+        is_condition = op.name == "SELECT_V2" and tensor is op.inputs[0]
+        return tensor.dtype == x.dtype and not is_condition
+
+    def widened(tensor: Tensor) -> Tensor:
+        if tensor.is_constant:
+            values = tensor.quant.decode(tensor.value) if tensor.quant else tensor.value
+            return constant(values.astype(dtype))
+        return requantized(tensor, None) if x.quant else Builder().cast(tensor, dtype)
+
+    wide = {tensor: widened(tensor) for tensor in op.inputs if is_data(tensor)}
+    inner = replace(op, version=1, inputs=[wide.get(tensor, tensor) for tensor in op.inputs])
+    casts = [operator_of(tensor) for tensor in wide.values() if not tensor.is_constant]
+    operators = [*(replace(cast, sources=op.sources) for cast in casts), inner]
+    if op.output.dtype == x.dtype and op.name not in ("EQUAL", "NOT_EQUAL"):
+        result = Tensor(op.output.op, op.output.shape, dtype)
+        inner.outputs = [result]
+        back = requantized(result, op.output.quant) if x.quant else Builder().cast(result, "bool")
+        operators.append(replace(operator_of(back), outputs=op.outputs, sources=op.sources))
+    return operators if all(map(target.takes, operators)) else [op]
+
+
+_FORMS: dict[str, forms.Form] = {
+    "FLOOR_DIV": forms.floor_div,
+    "FLOOR_MOD": _float_modulo,
+    "MINIMUM": _minimum,
+    "REDUCE_MIN": lambda b, op: forms.minimum_as_maximum(b, op) if op.output.quant else None,
+    "REDUCE_PROD": forms.product_in_halves,
+}
