@@ -9,7 +9,7 @@ import re
 import npubridge
 from npubridge.cli import main
 
-COMMANDS = ("convert", "check", "inspect", "ops", "bundle", "validate", "demo")
+COMMANDS = ("convert", "check", "inspect", "ops", "bundle", "validate", "firmware", "demo")
 
 
 def parameters(function):

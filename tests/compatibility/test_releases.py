@@ -1,6 +1,6 @@
-"""What users wrote for release 0.1, and what they saved with it, keeps working.
+"""What users wrote for an earlier release, and what they saved with it, keeps working.
 
-That release wrote the files in release_0_1/, from `model()` and `detector()`. Never replace them.
+Each release wrote the files in its folder, from the models below. Never replace them.
 """
 
 import json
@@ -19,8 +19,11 @@ from tests.compatibility.surface import surface
 from tests.support import Net, oracle, snr
 
 ROOT = Path(__file__).parents[2]
-RELEASE = Path(__file__).with_name("release_0_1")
+RELEASES = sorted(Path(__file__).parent.glob("release_*"))
+PROGRAMS = [program for release in RELEASES for program in sorted(release.glob("*.py"))]
+STREAMING = Path(__file__).with_name("release_3177184")
 SAMPLES = np.random.default_rng(3).normal(size=(16, 3, 6, 8)).astype(np.float32)
+FRAMES = np.random.default_rng(4).normal(size=(24, 1, 4)).astype(np.float32)
 
 
 def model():
@@ -36,11 +39,27 @@ def detector():
     return net.model(x, net.NonZero(x, name="found"))
 
 
+def stream():
+    text = """<ir_version: 9, opset_import: ["": 18]>
+        vad (float[1,4] x, float[1,4] h, float rate) => (float[1,4] y, float[1,4] h_next) {
+            scale = Constant<value_float = 8000.0>()  decay = Div(scale, rate)
+            old = Mul(h, decay)  total = Add(x, old)  h_next = Tanh(total)  y = Sigmoid(h_next)
+        }"""
+    return onnx.parser.parse_model(text)
+
+
+@pytest.fixture(params=RELEASES, ids=lambda path: path.name)
+def release(request):
+    return request.param
+
+
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     onnx.save(model(), tmp_path / "model.onnx")
     onnx.save(detector(), tmp_path / "detector.onnx")
+    onnx.save(stream(), tmp_path / "vad.onnx")
     np.save(tmp_path / "samples.npy", SAMPLES)
+    np.save(tmp_path / "frames.npy", FRAMES)
     monkeypatch.chdir(tmp_path)
     return tmp_path
 
@@ -58,7 +77,8 @@ def assert_holds(new, old, path=""):
         assert new == old, path
 
 
-@pytest.mark.parametrize("program", sorted(RELEASE.glob("*.py")), ids=lambda path: path.stem)
+@pytest.mark.slow
+@pytest.mark.parametrize("program", PROGRAMS, ids=lambda path: f"{path.parent.name}-{path.stem}")
 def test_the_manuals_programs_run(program, folder, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     # Each has a process of its own, since it registers converters or fusions for good.
@@ -66,14 +86,15 @@ def test_the_manuals_programs_run(program, folder, monkeypatch):
     assert finished.returncode == 0, finished.stderr
 
 
-def test_the_manuals_commands_run(folder):
+@pytest.mark.slow
+def test_the_manuals_commands_run(release, folder):
     pytest.importorskip("ethosu.vela")
-    for line in (RELEASE / "commands.txt").read_text().splitlines()[1:]:
+    for line in (release / "commands.txt").read_text().splitlines()[1:]:
         assert main(shlex.split(line)) == 0, line
 
 
-def test_no_public_name_parameter_or_flag_is_lost():
-    then, now = json.loads((RELEASE / "surface.json").read_text()), surface()
+def test_no_public_name_parameter_or_flag_is_lost(release):
+    then, now = json.loads((release / "surface.json").read_text()), surface()
     for kind in ("members", "flags"):
         lost = {name: set(old) - set(now[kind][name]) for name, old in then[kind].items()}
         assert {name: names for name, names in lost.items() if names} == {}
@@ -84,19 +105,19 @@ def test_no_public_name_parameter_or_flag_is_lost():
         assert set(new["required"]) <= set(old["required"]), name
 
 
-def test_a_report_opens_whole():
-    text = (RELEASE / "report.json").read_text()
+def test_a_report_opens_whole(release):
+    text = (release / "report.json").read_text()
     report, stored = Report.from_json(text), json.loads(text)
     del stored["version"]
     assert_holds(json.loads(report.to_json()), stored)
     assert "gate" in report.to_html()
 
 
-def test_a_bundle_gives_the_result_that_it_gave(folder):
+def test_a_bundle_gives_the_result_that_it_gave(release, folder):
     options = ["--delegate", "none", "--save-json", "now.json"]
-    assert main(["validate", str(RELEASE / "check.pyz"), *options]) == 0
+    assert main(["validate", str(release / "check.pyz"), *options]) == 0
     then, now = (
-        json.loads(path.read_text()) for path in (RELEASE / "result.json", folder / "now.json")
+        json.loads(path.read_text()) for path in (release / "result.json", folder / "now.json")
     )
     for key in ("version", "status", "model", "samples", "delegate"):
         assert_holds(now[key], then[key])
@@ -106,8 +127,8 @@ def test_a_bundle_gives_the_result_that_it_gave(folder):
     assert now["outputs"][0]["tolerance"] == pytest.approx(then["outputs"][0]["tolerance"])
 
 
-def test_a_segments_archive_runs():
-    segments, feed = load_segments(RELEASE / "detector.zip"), {"x": SAMPLES[:1]}
+def test_a_segments_archive_runs(release):
+    segments, feed = load_segments(release / "detector.zip"), {"x": SAMPLES[:1]}
     name = detector().graph.output[0].name
     assert len(segments) == 2
     assert "found" in segments[1].causes
@@ -115,10 +136,22 @@ def test_a_segments_archive_runs():
     assert snr([oracle(detector(), [feed])[0][name]], [segments.run(feed)[name]]) > 30
 
 
-def test_a_files_metadata_still_gives_its_layout_and_node_names(folder, capsys):
-    file = str(RELEASE / "model.tflite")
+def test_a_files_metadata_still_gives_its_layout_and_node_names(release, folder, capsys):
+    file = str(release / "model.tflite")
     assert main(["inspect", file, "--ops"]) == 0
     assert "stem" in capsys.readouterr().out
     options = ["--samples", "samples.npy", "--source", "model.onnx", "--json"]
     assert main(["validate", file, *options]) == 0
     assert json.loads(capsys.readouterr().out)["outputs"][0]["float_snr_db"]["device"] > 30
+
+
+def test_reports_of_two_releases_compare(capsys):
+    assert main(["compare", *(str(release / "report.json") for release in RELEASES[:2])]) == 0
+    assert "against float" in capsys.readouterr().out
+
+
+def test_a_streaming_file_and_its_bundle_keep_their_state(folder, capsys):
+    assert main(["inspect", str(STREAMING / "vad.tflite")]) == 0
+    assert "fed by the output 'h_next'" in capsys.readouterr().out
+    assert main(["validate", str(STREAMING / "vad.pyz"), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["samples"] == len(FRAMES)
