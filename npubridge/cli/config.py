@@ -118,8 +118,9 @@ def _entries(value: Any) -> Iterator[str]:
     """What would follow each use of a repeatable flag."""
     if isinstance(value, dict):
         for name, each in value.items():
-            if isinstance(each, dict):
+            if each == {}:
                 yield name
+            elif isinstance(each, dict):
                 yield from (f"{name}.{key}={text}" for key in each for text in _entries(each[key]))
             else:  # The brackets keep a list of one number apart from that number.
                 yield f"{name}={json.dumps(each) if isinstance(each, list) else _text(each)}"
