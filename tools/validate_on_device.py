@@ -351,6 +351,10 @@ class Model:
                     "Convert the model again."
                 )
 
+    def options_of(self, operator: int) -> bytes:
+        """A custom op's own options."""
+        return self._operator_tables[operator].vector(5, "u1").tobytes()
+
     def dynamic_inputs(self, operator: int) -> list[int]:
         """The float tensors that an op quantizes at run time, to meet its integer weights."""
         inputs = self.operators[operator].inputs
@@ -392,16 +396,20 @@ class Model:
         An op whose result is also among the inputs writes it to a copy of that tensor, so that its
         readers see the value that is fed and no error passes from one op to the next.
         """
-        body = bytearray(self.content)
+        body, given = bytearray(self.content + bytes(-len(self.content) % 4)), set(inputs)
         tensors = [table.position for table in self._tensor_tables]
         copies = {}
         for index in operators:
-            for place, output in enumerate(self.operators[index].outputs):
-                if output in inputs:
-                    copies[output] = len(tensors)
-                    position = self._operator_tables[index].follow(2) + 4 + 4 * place
-                    struct.pack_into("<i", body, position, len(tensors))
-                    tensors.append(tensors[output])
+            results = self.operators[index].outputs
+            for output in given.intersection(results):
+                copies[output] = len(tensors)
+                tensors.append(tensors[output])
+            if given.intersection(results):
+                # The old list of outputs may be shared, even with a tensor's shape.
+                link = self._operator_tables[index].locate(2)
+                struct.pack_into("<I", body, link, len(body) - link)
+                listed = [len(results), *(copies.get(output, output) for output in results)]
+                body.extend(struct.pack(f"<{len(listed)}i", *listed))
 
         # Offsets only point forwards, so the new root goes in front of the old file.
         head = bytearray(b"\0\0\0\0TFL3")

@@ -1,7 +1,7 @@
 """The Hexagon NPU, as LiteRT 2.2's Qualcomm plugin maps it with QNN 2.51.
 
-The ops are those of the plugin's Qualcomm_QNN_Compiler.md. The types are what the compiler took, one
-op at a time. It converts float32 to float16, in which it computes.
+The ops are those of the plugin's Qualcomm_QNN_Compiler.md. The types are what the compiler took,
+one op at a time. It converts float32 to float16, in which it computes.
 """
 
 from npubridge.lowering.activations import abs_as_maximum
@@ -25,9 +25,9 @@ _ON_INT32 = f"""
 _OPS = f"""
     {_ON_INT32} ABS ARG_MIN BATCH_MATMUL BATCH_TO_SPACE_ND BROADCAST_TO CAST CEIL COS DEPTH_TO_SPACE
     DEQUANTIZE ELU EMBEDDING_LOOKUP EXP FLOOR FLOOR_DIV GATHER_ND GELU HARD_SWISH L2_NORMALIZATION
-    LEAKY_RELU LOG LOG_SOFTMAX LOGISTIC MEAN NEG PACK POW PRELU QUANTIZE RELU_0_TO_1 ROUND RSQRT SIGN
-    SIN SOFTMAX SPACE_TO_BATCH_ND SPACE_TO_DEPTH SPLIT SPLIT_V SQRT SQUARE SQUARED_DIFFERENCE TANH
-    TILE UNPACK {_LOGIC} {_PADS} {facts.POOLS} {facts.RELUS} {facts.RESIZES} {facts.WEIGHTED}
+    LEAKY_RELU LOG LOG_SOFTMAX LOGISTIC MEAN NEG PACK POW PRELU QUANTIZE RELU_0_TO_1 ROUND RSQRT
+    SIGN SIN SOFTMAX SPACE_TO_BATCH_ND SPACE_TO_DEPTH SPLIT SPLIT_V SQRT SQUARE SQUARED_DIFFERENCE
+    TANH TILE UNPACK {_LOGIC} {_PADS} {facts.POOLS} {facts.RELUS} {facts.RESIZES} {facts.WEIGHTED}
 """
 _PLAIN_OPS = {
     "int32": _ON_INT32,
