@@ -7,6 +7,7 @@ import numpy as np
 from npubridge.converters.common.operands import one_of, positions
 from npubridge.converters.onnx.indexing import gather
 from npubridge.converters.onnx.operands import onnx_op
+from npubridge.frontend.graph import Node
 from npubridge.ir.builder import Builder
 from npubridge.ir.ops.spec import require
 from npubridge.ir.tensor import Tensor
@@ -33,6 +34,7 @@ def attention(
     scale: float | None = None,
     softcap: float = 0.0,
     softmax_precision: int = 0,
+    node: Node,
 ) -> list[Tensor]:
     one_of("qk_matmul_output_mode", qk_matmul_output_mode, range(4))
     queries = by_head(b, query, q_num_heads)
@@ -40,17 +42,11 @@ def attention(
         b.concat([*filter(None, [past]), by_head(b, new, kv_num_heads)], 2)
         for past, new in ((past_key, key), (past_value, value))
     )
-    batch, heads, length, depth = queries.shape
+    batch, _, length, depth = queries.shape
     total = keys.shape[2]
 
-    def shared_product(x: Tensor, y: Tensor) -> Tensor:
-        """Query heads that share a key head are stacked, so that no key is copied."""
-        require(heads % y.shape[1] == 0, f"{heads} heads cannot share {y.shape[1]} key heads")
-        stacked = b.reshape(x, (batch, y.shape[1], -1, x.shape[-1]))
-        return b.reshape(b.matmul(stacked, y), (batch, heads, length, -1))
-
     scaled = b.mul(queries, 1 / math.sqrt(depth) if scale is None else scale)
-    scores = shared_product(scaled, b.move_axis(keys, 2, 3))
+    scores = shared_product(b, scaled, b.move_axis(keys, 2, 3))
     capped = b.mul(b.unary("tanh", b.div(scores, softcap)), softcap) if softcap else scores
 
     places = positions(b, total)
@@ -67,7 +63,7 @@ def attention(
         )
     if left_window_size >= 0:
         masks.append(b.binary("greater_equal", places, b.sub(own, left_window_size)))
-    bias = b.constant([0.0]) if mask is None else _mask_bias(b, mask, total)
+    bias = b.constant([0.0]) if mask is None else _mask_bias(b, mask, total, node.opset)
     for visible in masks:
         bias = b.where(visible, bias, -math.inf)
 
@@ -75,7 +71,7 @@ def attention(
     sees = b.binary("greater", b.reduce("max", bias, [-1]), -math.inf)
     weights = b.mul(b.softmax(b.add(capped, b.where(sees, bias, 0))), b.cast(sees, "float32"))
     stages = (scores, capped, b.add(capped, bias), weights)
-    result = joined_like(b, shared_product(weights, values), query)
+    result = joined_like(b, shared_product(b, weights, values), query)
     return [result, keys, values, stages[qk_matmul_output_mode]]
 
 
@@ -108,6 +104,14 @@ def rotary_embedding(
     return joined_like(b, b.concat([b.add(b.mul(turned, cos), crossed), rest], -1), x)
 
 
+def shared_product(b: Builder, x: Tensor, y: Tensor) -> Tensor:
+    """Query heads that share a key head are stacked, so that no key is copied."""
+    batch, heads, length, depth = x.shape
+    require(heads % y.shape[1] == 0, f"{heads} heads cannot share {y.shape[1]} key heads")
+    stacked = b.reshape(x, (batch, y.shape[1], -1, depth))
+    return b.reshape(b.matmul(stacked, y), (batch, heads, length, -1))
+
+
 def by_head(b: Builder, x: Tensor, heads: int) -> Tensor:
     """[batch, heads, length, depth], from that or from [batch, length, heads * depth]."""
     if x.rank == 4:
@@ -123,7 +127,9 @@ def joined_like(b: Builder, heads: Tensor, source: Tensor) -> Tensor:
     return b.reshape(b.move_axis(heads, 1, 2), (*source.shape[:2], -1))
 
 
-def _mask_bias(b: Builder, mask: Tensor, total: int) -> Tensor:
-    """What a mask adds to the scores. One that is too short hides the last keys."""
+def _mask_bias(b: Builder, mask: Tensor, total: int, opset: int) -> Tensor:
+    """What a mask adds to the scores. From opset 24, one that is too short hides the last keys."""
     bias = b.where(mask, 0.0, -math.inf) if mask.dtype == "bool" else b.cast(mask, "float32")
+    if not mask.rank or (opset < 24 and mask.shape[-1] == 1):
+        return b.expand(bias, [total])
     return b.pad(bias, [*[(0, 0)] * (mask.rank - 1), (0, total - mask.shape[-1])], -math.inf)

@@ -18,6 +18,7 @@ import numpy as np
 from npubridge.converters.common import recurrent
 from npubridge.converters.common.operands import one_of
 from npubridge.converters.onnx import linear
+from npubridge.converters.onnx.indexing import gather
 from npubridge.converters.onnx.operands import onnx_op, onnxruntime_op
 from npubridge.ir.builder import Builder
 from npubridge.ir.ops.spec import require
@@ -137,6 +138,38 @@ def matmul_low_bits(
         )
     weight = (values[:, :K].astype(np.float32) - offsets[:, blocks]) * steps[:, blocks]
     return b.add(b.matmul(x, weight.T), bias or 0)
+
+
+@onnxruntime_op("GatherBlockQuantized")
+def gather_low_bits(
+    b: Builder,
+    table: Tensor,
+    indices: Tensor,
+    scales: Tensor,
+    zeros: Zero = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Tensor:
+    """A table of uint8 packs its values, and its zero points, along the last axis."""
+    one_of("bits", bits, (2, 4, 8))
+    is_packed = table.dtype == "uint8"
+
+    def whole(x: Tensor) -> Array:
+        values = _unpacked(x, x.size, bits).reshape(*x.shape[:-1], -1) if is_packed else x.value
+        return values.astype(np.float32)
+
+    values = whole(table)
+    extent = values.shape[quantize_axis]
+    blocks = np.arange(extent) // (block_size or extent)
+    if zeros is None:
+        values -= 2 ** (bits - 1) * is_packed
+    else:
+        values -= whole(zeros)[..., : scales.shape[-1]].take(blocks, quantize_axis)
+    values *= scales.value.take(blocks, quantize_axis)
+    return gather(b, b.constant(values), indices, axis=gather_axis)
 
 
 @onnx_op("Mul")

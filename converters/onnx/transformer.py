@@ -164,6 +164,8 @@ def multi_head_attention(
         scores = b.add(scores, b.where(_visible(b, mask, batch, total), 0.0, mask_filter_value))
     if unidirectional:
         own = b.add(positions(b, length, 0, 2), past_key.shape[2] if past_key else 0)
+        # ONNX Runtime lets the last query see every key, even where there are more keys.
+        own = b.concat([b.slice(own, {0: slice(-1)}), b.constant([[total]], "int32")], 0)
         earlier = b.binary("less_equal", positions(b, total), own)
         scores = b.add(scores, b.where(earlier, 0.0, -math.inf))
     return [standard.joined_like(b, b.matmul(b.softmax(scores), values), query), keys, values]

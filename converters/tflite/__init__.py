@@ -14,6 +14,7 @@ from npubridge.converters.tflite import (
     recurrent,
     reductions,
     spectral,
+    tensor_lists,
 )
 
 __all__ = [
@@ -27,4 +28,5 @@ __all__ = [
     "recurrent",
     "reductions",
     "spectral",
+    "tensor_lists",
 ]

@@ -3,13 +3,15 @@
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
+from npubridge.ir.bounds import bounds
 from npubridge.ir.builder import Builder
 from npubridge.ir.ops import SPECS
 from npubridge.ir.ops.elementwise import ERF_RATE, ERF_SERIES
 from npubridge.ir.rewrite import rule
-from npubridge.ir.tensor import Array, Interval, Tensor
+from npubridge.ir.tensor import Array, Interval, Tensor, is_all
 
 # The linear and cubic coefficients of the sigmoid's argument: fitted to erf, and the tanh form's.
 _ERF_GELU = (1.60031, 0.0694)
@@ -95,6 +97,39 @@ def gelu_as_erf(b: Builder, op: Tensor) -> Tensor | None:
     size = b.unary("abs", x)
     tail = erf_tail(b, x, size, 0.5)
     return b.sub(b.relu(x), b.mul(b.mul(size, tail), 0.5))
+
+
+@rule("log", approximate=True, quantized_only=True)
+def softplus_by_exp(b: Builder, op: Tensor) -> Tensor | None:
+    """The logarithm in softplus, which has no integer kernel, becomes a cubic, within 0.002."""
+    if (parts := _softplus_parts(b, op)) is None:
+        return None
+    small = b.unary("exp", parts[1])
+    series = fitted(lambda y: np.log1p(y) / y, (0, 1), 2)
+    return b.add(parts[0], b.mul(small, polynomial(b, small, series)))
+
+
+@rule("log", approximate=True, quantized_only=True)
+def softplus_by_sigmoid(b: Builder, op: Tensor) -> Tensor | None:
+    """Without EXP, the logarithm in softplus becomes a cubic of a sigmoid, within 0.002."""
+    if (parts := _softplus_parts(b, op)) is None:
+        return None
+    small = b.unary("sigmoid", parts[1])
+    series = fitted(lambda y: -np.log1p(-y) / y, (0, 0.5), 2)
+    return b.add(parts[0], b.mul(small, polynomial(b, small, series)))
+
+
+def _softplus_parts(b: Builder, log: Tensor) -> tuple[Tensor, Tensor] | None:
+    """a and z such that the op is a + log(1 + exp(z)), where z is never above zero."""
+    total = log.inputs[0]
+    if total.op != "add" or total.inputs[0].op != "exp" or not is_all(total.inputs[1], 1):
+        return None
+    x = total.inputs[0].inputs[0]
+    if x.shape != log.shape or "clamp" in total.attrs | total.inputs[0].attrs:
+        return None
+    if bounds(x)[1] <= 0:
+        return b.constant(0.0), x
+    return b.relu(x), b.mul(b.unary("abs", x), -1)
 
 
 @rule("tanh")

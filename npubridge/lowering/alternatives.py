@@ -6,6 +6,8 @@ ALTERNATIVES = (
     activations.hard_swish_as_product,
     activations.gelu_as_sigmoid,
     activations.decompose_gelu,
+    activations.softplus_by_exp,
+    activations.softplus_by_sigmoid,
     activations.tanh_as_sigmoid,
     activations.leaky_relu_as_prelu,
     activations.slopes_as_relu,

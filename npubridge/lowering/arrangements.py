@@ -168,6 +168,11 @@ def transpose_in_steps(b: Builder, view: Tensor) -> Tensor | None:
         return None
     if x.shape[3] == view.shape[3]:
         return None
+    return in_three_axes(b, view)
+
+
+def in_three_axes(b: Builder, view: Tensor) -> Tensor:
+    x = view.inputs[0]
     for shuffle in transposes(view.attrs["shuffle"], 3):
         shape, perm = shuffle.as_transpose()
         extra = 4 - len(shape)

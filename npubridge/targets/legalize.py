@@ -13,6 +13,7 @@ from npubridge.ir.tensor import Tensor
 from npubridge.layout.ranks import lower_rank
 from npubridge.layout.views import depth_to_space, write_view
 from npubridge.lowering import activations, attention, basics, clamps, norms, tunings, writes
+from npubridge.lowering.batches import has_batch
 from npubridge.targets.kernels import Kernels
 
 _LOOK_AHEAD = 3  # rewrites that may be needed in turn
@@ -112,7 +113,7 @@ class _Judge:
         if op.op == "view":
             written = write_view.function(_builder_for(op), op)
             assert written is not None
-            return all(map(self.kernels.fits, _new_ops(op, written)))
+            return all(self.kernels.fits(t) or _reshapes_batch(t) for t in _new_ops(op, written))
         # Clips are fused later, and ops without a builtin have a rule that always lowers them.
         return op.op == "clip" or SPECS[op.op].encode is None or self.kernels.fits(op)
 
@@ -124,6 +125,11 @@ class _Judge:
             each.function(_builder_for(op), op) for each in self.alternatives if op.op in each.ops
         )
         return depth > 0 and any(new and self._resolves(op, new, depth - 1) for new in results)
+
+
+def _reshapes_batch(op: Tensor) -> bool:
+    """Such a reshape merges with the next one, once the ops between have a batch of 1 too."""
+    return op.op == "reshape" and any(map(has_batch, (op, op.inputs[0])))
 
 
 def _builder_for(op: Tensor) -> Builder:

@@ -38,6 +38,8 @@ def pool(n, x, size, stride, pad=0):
 CASES = [
     ("hard_swish_as_product", "edgetpu xnnpack", IMAGE, lambda n, x: n.HardSwish(x)),
     ("gelu_as_cubic", "apu-legacy edgetpu", IMAGE, lambda n, x: n.Gelu(x)),
+    ("softplus_by_exp", "ethos-u", IMAGE, lambda n, x: n.Softplus(x)),
+    ("softplus_by_sigmoid", "edgetpu", IMAGE, lambda n, x: n.Softplus(x)),
     ("tanh_as_sigmoid", NO_TANH, IMAGE, lambda n, x: n.Tanh(x)),
     ("leaky_relu_as_prelu", "edgetpu", IMAGE, lambda n, x: n.LeakyRelu(x, alpha=0.2)),
     ("slopes_as_relu", "apu-legacy edgetpu", IMAGE, lambda n, x: n.Abs(x)),
@@ -171,7 +173,8 @@ def test_float_files_get_only_exact_rewrites():
 
 def test_rewrite_that_cures_nothing_is_not_made():
     net = Net()
-    result = quantized(net.model(net.HardSwish(net.input(2, 3, 4, 5))), "edgetpu")
+    target = get_target("edgetpu").derive("no-products", without_ops=["MUL"])
+    result = quantized(net.model(net.HardSwish(net.input(1, 3, 4, 5))), target)
     assert op_counts(result) == {"HARD_SWISH": 1}
 
 

@@ -94,7 +94,7 @@ def test_edgetpu_gets_no_new_version_even_on_the_cpu():
 def test_edgetpu_gets_no_grouped_convolution_even_on_the_cpu():
     net = Net()
     result = quantized(net.model(net.conv(net.input(2, 8, 5, 5), 8, 12, group=2)), "edgetpu")
-    assert versions(result) == {("CONV_2D", 3)}
+    assert versions(result) == {("CONV_2D", 3), ("RESHAPE", 1)}
     assert result.report.cpu_ops[0].remedy == "Use a batch of 1."
 
 

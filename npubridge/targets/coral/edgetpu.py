@@ -8,6 +8,7 @@ Between the largest case that mapped and the smallest that did not, the verdict 
 import math
 
 from npubridge.lowering.alternatives import ALTERNATIVES
+from npubridge.lowering.batches import one_axis_at_a_time, stack_images, transpose_without_batch
 from npubridge.lowering.tiling import resize_in_tiles, stride_as_pool, transpose_in_tiles
 from npubridge.targets import facts
 from npubridge.targets.coral.compiler import EdgeTpuCompiler
@@ -216,10 +217,13 @@ EDGETPU = Target(
     ),
     constraints=(*_DOCUMENTED, *_SIZES, *_AVOIDED),
     rewrites=(
+        stack_images,  # first, or the next rule and stride_as_slice undo each other on a batch
+        one_axis_at_a_time,
         stride_as_pool,
         resize_in_tiles(_BILINEAR_MAPPED),
         transpose_in_tiles(_TRANSPOSE_MAPPED),
         *ALTERNATIVES,
+        transpose_without_batch,
     ),
     newest_runtime=(2, 5),
     first_subgraph_only=True,
