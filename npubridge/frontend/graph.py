@@ -32,6 +32,9 @@ class Node:
     body: "Graph | None" = None
     # The paths of the PyTorch modules that it lies in, outermost first.
     modules: tuple[str, ...] = ()
+    # The line of the user's code that it comes from, and what to say if it has no converter.
+    line: str = ""
+    advice: str = ""
 
     def reads(self) -> Iterator[str]:
         for reference in (*self.inputs, *self.named_inputs.values()):

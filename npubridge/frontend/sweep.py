@@ -174,7 +174,7 @@ class Sweep:
         if converter is not None:
             _check_call(converter, node)
         elif node.body is None:
-            advice = _DOMAIN_ADVICE.get(node.domain, "")
+            advice = f" {node.advice}" if node.advice else _DOMAIN_ADVICE.get(node.domain, "")
             raise ConversionError(f"no converter is registered for it.{advice}")
         if not all(name in values for name in node.reads()):
             return None

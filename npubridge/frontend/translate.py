@@ -237,6 +237,7 @@ def _refusal(sweep: Sweep) -> str:
     for node in failed:
         kind = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
         lines.append(f"  node {node.name!r} ({kind}): {sweep.causes[node.name]}")
+        lines += [f"    at {node.line}"] if node.line else []
     lines.append("An op can be added with @register_converter.")
     stuck = [node for node in nodes if not any(name in values for name in node.outputs)]
     edge = dict.fromkeys([*(name for node in stuck for name in node.reads()), *outputs])

@@ -8,7 +8,8 @@ from typing import Any
 from npubridge.errors import ConversionError
 from npubridge.frontend.graph import Graph
 from npubridge.frontend.readers.tflite import TFLiteGraph
-from npubridge.frontend.readers.torch import TorchGraph
+from npubridge.frontend.readers.torch_check import check_against_torch
+from npubridge.frontend.readers.torch_graph import TorchGraph
 from npubridge.frontend.translate import translate
 from npubridge.interface.open_axes import with_open_axes_fixed
 from npubridge.interface.sampling import source_feeds
@@ -42,6 +43,7 @@ def source_program(
     ]
     options = replace(options, state={n: o for n, o in options.state.items() if n not in cut_off})
     if isinstance(graph, TorchGraph):
+        notes += [*graph.notes, *check_against_torch(graph, source, options.target.lineage)]
         notes += [_buffer_note(graph, name) for name in graph.state if name in options.state]
     if isinstance(graph, TFLiteGraph):
         options = _with_stored_ports(graph, source, options)

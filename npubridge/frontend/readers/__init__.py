@@ -16,7 +16,8 @@ from npubridge.frontend.readers.onnx_file import load_onnx
 from npubridge.frontend.readers.paddle import is_paddle_model, read_paddle
 from npubridge.frontend.readers.paddle.files import find_files
 from npubridge.frontend.readers.tflite import is_tflite, read_tflite
-from npubridge.frontend.readers.torch import add_module_paths, is_torch_model, read_torch
+from npubridge.frontend.readers.torch import is_torch_model, read_torch, read_torch_as_onnx
+from npubridge.frontend.readers.torch_graph import add_module_paths
 from npubridge.frontend.readers.torch_module import Hints
 
 if TYPE_CHECKING:
@@ -31,6 +32,9 @@ Model: TypeAlias = (
 
 def read_model(model: Model, hints: Hints | None = None) -> Graph:
     """The model's source graph. The model itself is left as it is."""
+    source = Path(model) if isinstance(model, str | os.PathLike) else model
+    if is_torch_model(source):
+        return read_torch(source, hints or Hints())
     return read_with_onnx(model, hints)[0]
 
 
@@ -39,14 +43,13 @@ def read_with_onnx(model: Model, hints: Hints | None = None) -> tuple[Graph, Mod
     if isinstance(model, Graph):
         return model, None
     path = Path(model) if isinstance(model, str | os.PathLike) else None
-    graph: Graph
     if is_torch_model(path or model):
-        graph, proto = read_torch(path or model, hints or Hints())
-    elif path and _is_tflite(path):
+        return read_torch_as_onnx(path or model, hints or Hints())
+    if path and _is_tflite(path):
         return read_tflite(path), None
-    elif path and is_paddle_model(path):
+    if path and is_paddle_model(path):
         return read_paddle(path), None
-    elif path:
+    if path:
         proto = load_onnx(path)
         graph = read_onnx(proto, path)
     elif isinstance(model, ModelProto):

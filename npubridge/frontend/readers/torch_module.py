@@ -1,19 +1,19 @@
-"""Tracing a torch.nn.Module: choosing example inputs, and finding the state that it keeps."""
+"""Choosing the arguments that a PyTorch model is called with, from the samples and the shapes."""
 
-import copy
-import inspect
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields, is_dataclass
-from functools import partial
+from contextlib import suppress
+from dataclasses import dataclass, field
+from inspect import Parameter, Signature
 from typing import Any
 
 import numpy as np
 
 from npubridge.errors import ConversionError
-from npubridge.frontend.translate import ONLY_INPUT, Cut, is_fixed
+from npubridge.frontend.graph import Graph
+from npubridge.frontend.translate import ONLY_INPUT, Cut, is_fixed, start_sweep
 from npubridge.ir.tensor import Array, Shape
-from npubridge.samples.feeds import Samples
-from npubridge.samples.shapes import Glimpse, glimpses
+from npubridge.samples.feeds import InputSpec, Samples, is_random, read_samples
+from npubridge.samples.shapes import Glimpse, filled, glimpses
 
 # Given these, a model computes its training loss.
 _LABELS = ("label", "labels", "target", "targets")
@@ -29,100 +29,84 @@ class Hints:
 
 
 @dataclass(frozen=True)
-class Traced:
-    program: Any  # a torch.export.ExportedProgram
-    inputs: Sequence[str] | None = None
-    outputs: Sequence[str] | None = None
-    folded: Sequence[str] = ()  # the arguments that were given as constants
+class Arguments:
+    """One way to call forward."""
+
+    feed: Mapping[str, Array]
+    parameters: Mapping[str, Parameter]  # of forward, but for *args and **kwargs
+    constants: Sequence[str]  # the names in `constants` that it is given
+    keys: Sequence[str]  # all that the samples hold, but for labels
+    bundle: str = ""  # the parameter that takes, as a dict, all that has no parameter of its own
+
+    @property
+    def optional(self) -> list[str]:
+        """The inputs that forward may not look at."""
+        return [name for name in self.feed if name not in self.parameters]
+
+    def bound(self, values: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        """By position as far as possible, which is how hooks and *args expect them."""
+        kwargs = {k: v for k, v in values.items() if k in self.parameters or not self.bundle}
+        if self.bundle:
+            kwargs[self.bundle] = {k: v for k, v in values.items() if k not in kwargs}
+        args = []
+        for name, parameter in self.parameters.items():
+            if name not in kwargs or parameter.kind is Parameter.KEYWORD_ONLY:
+                break
+            args.append(kwargs.pop(name))
+        return args, kwargs
 
 
-def trace(module: Any, hints: Hints) -> Traced:
-    """Export a copy of the module in evaluation mode."""
-    import torch
-
-    if isinstance(module, torch.jit.ScriptModule):
-        raise ConversionError(
-            "a TorchScript module cannot be traced again. Pass the module that it was made "
-            "from, or write it to ONNX with torch.onnx.export(..., dynamo=False)."
-        )
-    while isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
-        module = module.module
-    module = getattr(module, "_orig_mod", module)  # inside torch.compile
-    parameters, failures = _parameters(module), []
-    constants = {name: value for name, value in hints.cut.constants.items() if name in parameters}
-    for example in _examples(parameters, hints):
-        private = _private_copy(module, constants)
-        # By position as far as possible, which is how hooks and *args expect them.
-        count = sum(map(str.__eq__, example, parameters))
-        args, kwargs = tuple(example.values())[:count], dict(list(example.items())[count:])
-        try:
-            with torch.no_grad():
-                outputs = _expose_state(private, args, kwargs)
-        except ConversionError:
-            raise
-        except Exception as error:  # The module is the user's code.
-            given = ", ".join(f"{name} {list(value.shape)}" for name, value in example.items())
-            failures.append(f"the module does not run on {given}: {error!r}")
-            continue
-        private.register_forward_hook(_only_tensors)
-        outputs = [f"{name}_out" if name in parameters else name for name in outputs]
-        try:
-            program = torch.export.export(private, args, kwargs)
-        except Exception as error:
-            raise ConversionError(
-                f"torch.export cannot trace the module: {error}\n"
-                "Remove Python branches on tensor values, or fix that input with `constants`."
-            ) from error
-        return Traced(program, list(example), outputs, list(constants))
-    raise ConversionError(
-        f"{failures[0]}\nGive each argument of forward its shape with `shapes`, and its type "
-        "with the samples."
-    )
-
-
-def _parameters(module: Any) -> dict[str, bool]:
-    """The arguments of forward, and whether each is required."""
-    named = {
-        name: each.default is each.empty
-        for name, each in inspect.signature(module.forward).parameters.items()
-        if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
-    }
-    return named or {"input": True}
-
-
-def _examples(parameters: Mapping[str, bool], hints: Hints) -> Iterator[dict[str, Any]]:
+def likely_arguments(signature: Signature, hints: Hints) -> Iterator[Arguments]:
     """Inputs that the module may accept, the likeliest first."""
-    import torch
-
-    free = [name for name in parameters if name not in hints.cut.constants]
-    required = [name for name in free if parameters[name]] or free[:1]
-    shapes = {name: shape for name, shape in hints.cut.shapes.items() if name in free}
-    if ONLY_INPUT in hints.cut.shapes and required:
-        shapes[required[0]] = hints.cut.shapes[ONLY_INPUT]
-    named = (*shapes, *hints.state)
-    required = [name for name in free if parameters[name] or name in named] or required
-    seen = glimpses(hints.first_samples, [name for name in required if name not in hints.state])
-    seen = {k: v for k, v in seen.items() if k in required or (k in free and k not in _LABELS)}
-    if not any(parameters.values()) and seen:
-        required = [name for name in required if name in (*seen, *shapes, *hints.state)]
-    if missing := [name for name in required if name not in (*seen, *shapes)]:
+    cut, kinds = hints.cut, {each.kind for each in signature.parameters.values()}
+    variadic = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+    parameters = {k: p for k, p in signature.parameters.items() if p.kind not in variadic}
+    is_nameless = not parameters
+    parameters = parameters or {"input": Parameter("input", Parameter.POSITIONAL_ONLY)}
+    free = [name for name in parameters if name not in cut.constants]
+    required = [name for name in free if parameters[name].default is Parameter.empty]
+    shapes = {k: v for k, v in cut.shapes.items() if k not in (*cut.constants, *cut.inputs)}
+    shapes |= {name: cut.shapes[name] for name in free if name in cut.shapes}
+    if ONLY_INPUT in shapes and free:
+        shapes[(required or free)[0]] = shapes.pop(ONLY_INPUT)
+    wanted = [n for n in free if n in (*required, *shapes, *hints.state)] or free[:1]
+    seen = glimpses(hints.first_samples, [name for name in wanted if name not in hints.state])
+    seen = {k: v for k, v in seen.items() if k in wanted or k not in (*_LABELS, *cut.constants)}
+    if not required and seen:
+        wanted = [name for name in wanted if name in (*seen, *shapes, *hints.state)]
+    given = dict.fromkeys([*seen, *shapes])
+    own, others = [n for n in free if n in given], [n for n in given if n not in parameters]
+    missing = [name for name in wanted if name not in given]
+    if not required and not own and free:
+        missing = missing or free[:1]
+    if missing and not (others and len(missing) == 1):
         raise ConversionError(
             f"the module cannot be traced without the shape of its arguments {missing}. Pass "
             f"samples that hold them as `calibration`, or shapes={{{missing[0]!r}: (1, ...)}}."
         )
-    names = [name for name in free if name in (*seen, *shapes)]
+    # What has no parameter of its own goes to **kwargs, or as a dict to the one that is left.
+    takes_any = Parameter.VAR_KEYWORD in kinds
+    ways = [([*own, *others], "")] if takes_any and others and (is_nameless or not missing) else []
+    ways.append(([*own, *others], missing[0]) if missing else (own, ""))
+    for names, bundle in ways:
+        constants = [k for k in cut.constants if k in parameters or bundle or takes_any]
+        for specs in _likely_specs(names, seen, shapes):
+            yield Arguments(sample_feed(specs, hints), parameters, constants, list(seen), bundle)
+
+
+def _likely_specs(
+    names: Sequence[str], seen: Mapping[str, Glimpse], shapes: Mapping[str, Sequence[int]]
+) -> Iterator[list[InputSpec]]:
+    seen = {name: seen[name] for name in names if name in seen}
     readings = [_readings(glimpse) for glimpse in seen.values()]
-    generator = np.random.default_rng(0)
-    for sampled in dict.fromkeys(zip(*readings, strict=True)) if seen else [()]:
-        chosen = dict(zip(seen, sampled, strict=True)) | shapes
-        for unknown in ("float32",) if set(names) <= set(seen) else ("float32", "int64"):
-            types = {
-                name: seen[name].dtype if name in seen else np.dtype(unknown) for name in names
-            }
-            yield {
-                name: torch.from_numpy(_made_up(generator, name, chosen[name], types[name]))
-                for name in names
-            }
+    choices = (
+        dict(zip(seen, sampled, strict=True)) | dict(shapes)
+        for sampled in (zip(*readings, strict=True) if seen else [()])
+    )
+    for chosen in dict.fromkeys(tuple(tuple(each[name]) for name in names) for each in choices):
+        for unknown in ("float32",) if len(names) == len(seen) else ("float32", "int64"):
+            types = [seen[name].dtype if name in seen else np.dtype(unknown) for name in names]
+            yield list(map(_spec, names, chosen, types))
 
 
 def _readings(given: Glimpse) -> tuple[Shape, ...]:
@@ -131,115 +115,56 @@ def _readings(given: Glimpse) -> tuple[Shape, ...]:
     return (1, *given.shape[1:]), one if given.is_stacked else (1, *one), one
 
 
-def _made_up(
-    generator: np.random.Generator, name: str, shape: Sequence[int], dtype: np.dtype[Any]
-) -> Any:
+def _spec(name: str, shape: Shape, dtype: np.dtype[Any]) -> InputSpec:
     if not all(map(is_fixed, shape)) or dtype.kind not in "biuf":
         raise ConversionError(
-            f"{name!r} cannot be {dtype} of shape {list(shape)}. Give numbers, and extents that "
-            "are positive integers."
+            f"{name!r} cannot be {dtype} of shape {list(shape)}. Give real numbers, and extents "
+            "that are positive integers."
         )
-    if dtype.kind == "f":
-        return generator.random(tuple(shape), np.float32)
+    return InputSpec(name, shape, np.dtype("float32") if dtype.kind == "f" else dtype)
+
+
+def sample_feed(
+    specs: Sequence[InputSpec], hints: Hints, usual: Mapping[str, Array] = {}
+) -> dict[str, Array]:
+    """The first sample. An input that it does not fit gets its usual value, or a made-up one."""
+    generator, samples = np.random.default_rng(0), hints.first_samples
+    feed = {spec.name: usual.get(spec.name, _made_up(generator, spec)) for spec in specs}
+    if samples is not None and not is_random(samples):
+        # Calibration reads the samples too, and is the one to say what is wrong with them.
+        with suppress(ConversionError, StopIteration):
+            fed = [name for name in feed if name not in (*hints.state, *hints.cut.constants)]
+            seen = glimpses(samples, fed)
+            if sampled := [spec for spec in specs if spec.name in seen]:
+                ignored = [name for name in seen if name not in feed]
+                feed |= next(read_samples(samples, sampled, ignored=ignored))
+    return feed
+
+
+def _made_up(generator: np.random.Generator, spec: InputSpec) -> Array:
+    if spec.dtype.kind == "f":
+        return np.asarray(generator.random(spec.shape, np.float32))
     # Zero is a valid index, and true a valid mask.
-    return np.full(tuple(shape), dtype.kind == "b", dtype)
+    return np.full(spec.shape, spec.dtype.kind == "b", spec.dtype)
 
 
-def _private_copy(module: Any, constants: Mapping[str, Array]) -> Any:
-    import torch
-
-    # Tensors computed from weights, as by weight_norm, cannot be deep-copied.
-    computed = {
-        id(value): value.detach().clone()
-        for part in module.modules()
-        for value in (*vars(part).values(), *part.buffers(recurse=False))
-        if isinstance(value, torch.Tensor) and not value.is_leaf
-    }
-    try:
-        private = copy.deepcopy(module, computed).cpu().float().eval()
-    except Exception as error:
-        raise ConversionError(
-            f"the module cannot be copied: {error!r}. Pass torch.export.export(module, example)."
-        ) from error
-    fixed = {
-        name: torch.tensor(value.astype(np.float32) if value.dtype.kind == "f" else value)
-        if value.ndim
-        else value.item()
-        for name, value in constants.items()
-    }
-    if fixed:
-        private.forward = partial(private.forward, **fixed)
-    return private
-
-
-def _expose_state(module: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[str]:
-    """Make each assignment to a buffer an update in place, and return the outputs' names.
-
-    torch.export records updates in place, but drops `self.h = ...` without a word.
-    """
-    import torch
-
-    buffers = [
-        (part, name, buffer, buffer.clone())
-        for part in module.modules()
-        for name, buffer in part.named_buffers(recurse=False, remove_duplicate=False)
-    ]
-    runs, assigned = [], {}
-    for _ in range(2):
-        result = module(*copy.deepcopy(args), **copy.deepcopy(kwargs))
-        runs.append({name: value.clone() for name, value in _named_outputs(result, "")})
-        for part, name, buffer, first in buffers:
-            now = getattr(part, name)
-            if now is not None and (now.shape, now.dtype) == (buffer.shape, buffer.dtype):
-                if now is not buffer:
-                    assigned[part, name] = buffer
-                setattr(part, name, buffer.copy_(first))
-    for name, first in runs[0].items():
-        second = runs[1].get(name)
-        if (
-            second is None
-            or first.shape != second.shape
-            or not torch.allclose(first, second, equal_nan=True)
-        ):
-            raise ConversionError(
-                f"the module gives another {name!r} when it runs again on the same input, so it "
-                "draws random numbers or keeps state outside its buffers. Keep state in a buffer "
-                "of fixed shape and type (register_buffer), or pass it in and out with `state`."
-            )
-
-    def work_on_copies(*_: object) -> None:
-        for part, name in assigned:
-            assigned[part, name] = getattr(part, name)
-            setattr(part, name, assigned[part, name].clone())
-
-    def write_back(*_: object) -> None:
-        for (part, name), buffer in assigned.items():
-            setattr(part, name, buffer.copy_(getattr(part, name)))
-
-    if assigned:
-        module.register_forward_pre_hook(work_on_copies)
-        module.register_forward_hook(write_back)
-    return list(runs[0])
-
-
-def _only_tensors(_module: Any, _args: Any, result: Any) -> tuple[Any, ...]:
-    # An input that is returned as it is would take the output's name.
-    return tuple(tensor.clone() for _, tensor in _named_outputs(result, ""))
-
-
-def _named_outputs(value: Any, name: str) -> Iterator[tuple[str, Any]]:
-    """The tensors in what forward returns, named by their keys and positions."""
-    import torch
-
-    if isinstance(value, torch.Tensor):
-        yield name or "output", value
-    elif isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from _named_outputs(item, f"{name}_{key}" if name else str(key))
-    elif hasattr(value, "_asdict"):
-        yield from _named_outputs(value._asdict(), name)
-    elif is_dataclass(value):
-        yield from _named_outputs({f.name: getattr(value, f.name) for f in fields(value)}, name)
-    elif isinstance(value, list | tuple):
-        for index, item in enumerate(value):
-            yield from _named_outputs(item, f"{name or 'output'}_{index}")
+def fixed_shapes(declared: Graph, hints: Hints, notes: list[str]) -> dict[str, Shape]:
+    """The shapes of a program's inputs, with open axes from `shapes` or from the samples."""
+    cut = hints.cut if hints.cut.inputs else hints.cut.for_graph(declared, hints.state)
+    shapes = {name: shape for name, shape in cut.shapes.items() if name in declared.inputs}
+    fed = [name for name in declared.inputs if name not in (*cut.constants, *hints.state)]
+    seen = {} if cut.inputs else glimpses(hints.first_samples, fed)
+    for name, declaration in declared.inputs.items():
+        extents = [int(n or 0) if is_fixed(n) else None for n in declaration.shape or ()]
+        if name in shapes or None not in extents:
+            continue
+        if name in seen and (shape := filled(extents, seen[name])):
+            shapes[name] = shape
+            notes.append(f"Input {name!r} takes the shape {list(shape)} from the samples.")
+        elif name in cut.constants and cut.constants[name].ndim == len(extents):
+            shapes[name] = cut.constants[name].shape
+        elif name in hints.state:
+            shapes[name] = [n or 1 for n in extents]
+    declared.output(*declared.inputs)
+    sweep = start_sweep(declared, Cut(shapes), (), notes)
+    return {name: x.shape for name, x in sweep.inputs.items()}
