@@ -16,7 +16,10 @@ from npubridge.ir.windowing import Window
 
 torch_op = partial(register_converter, framework="onnx", domain="npubridge")
 
-torch_op("TorchAtan2")(angles.atan2)
+
+@torch_op("TorchAtan2")
+def atan2(b: Builder, y: Tensor, x: Tensor) -> Tensor:
+    return angles.atan2(b, y, x)
 
 
 @torch_op("TorchFloorDiv")

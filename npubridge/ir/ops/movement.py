@@ -46,7 +46,11 @@ def _reshaped(old: Shape, shape: Shape, **_: object) -> Shape:
 
 # Any chain of reshapes and transposes. It is lowered to the next three ops.
 _define(
-    "view", _reshaped, lambda x, shuffle, shape, **_: shuffle.apply(x).reshape(shape), Layout.FIXED
+    "view",
+    _reshaped,
+    # Flattening would copy a weight that is held transposed.
+    lambda x, shuffle, shape, **_: (shuffle.apply(x) if shuffle.moves else x).reshape(shape),
+    Layout.FIXED,
 )
 _define(
     "reshape",

@@ -4,6 +4,7 @@ Importing this package imports torch, and registers the rules.
 """
 
 from npubridge.frontend.readers.aten import (
+    attention,
     complex_numbers,
     elementwise,
     indexing,
@@ -16,6 +17,7 @@ from npubridge.frontend.readers.aten import (
 )
 
 __all__ = [
+    "attention",
     "complex_numbers",
     "elementwise",
     "indexing",

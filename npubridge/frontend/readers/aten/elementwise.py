@@ -177,7 +177,7 @@ def masked_fill(c: Call, x: Any, mask: Any, value: Any) -> Any:
 def clamp(c: Call, x: Any, *bounds: Any) -> str:
     defaults: Any = {"hardtanh": (-1, 1), "relu6": (0, 6)}.get(c.name, (None, None))
     bounds = (None, *bounds) if c.name == "clamp_max" else bounds
-    low, high = [*bounds, *defaults[len(bounds) :]]
+    low, high = bounds + defaults[len(bounds) :]
     if not any(isinstance(bound, torch.Tensor) for bound in (low, high)):
         return c.op("Clip", c.cast(x), *(None if n is None else c.cast(n) for n in (low, high)))
     raised = c.cast(x) if low is None else c.op("Max", c.cast(x), c.cast(low))

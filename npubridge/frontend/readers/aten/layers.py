@@ -1,6 +1,5 @@
-"""Matrix products, norms, attention and recurrent layers."""
+"""Matrix products, norms and recurrent layers."""
 
-import math
 from typing import Any
 
 import torch
@@ -121,60 +120,6 @@ def exported_group_norm(c: Call, x: Any, weight: Any, bias: Any, *settings: Any)
 @rule("_weight_norm_interface")
 def weight_norm(c: Call, direction: Any, length: Any, dim: int = 0) -> Any:
     return direction * (length / torch.norm_except_dim(direction, 2, dim))
-
-
-@rule("scaled_dot_product_attention")
-def attention(
-    c: Call,
-    query: Any,
-    key: Any,
-    value: Any,
-    mask: Any = None,
-    dropout: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Any:
-    if dropout:
-        raise UnsupportedError(TRAINING)
-    if enable_gqa:
-        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
-    scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
-    root = math.sqrt(abs(scale))
-    scores = (query * math.copysign(root, scale)) @ (key.mT * root)
-    if is_causal:
-        causal = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
-        hidden = False if mask is None or mask.dtype == torch.bool else -math.inf
-        mask = causal if mask is None else mask.masked_fill(~causal, hidden)
-    if mask is None:
-        return scores.softmax(-1) @ value
-    # A query that may see no key gives zeros, where a plain softmax would give NaN or a mean.
-    sees = None
-    if mask.dtype == torch.bool:
-        sees = mask.any(-1, keepdim=True)
-        mask = torch.where(mask, 0.0, torch.finfo(torch.float32).min)
-    elif c.named(mask) in c.writer.infinite or c.recording.array(mask).min() == -math.inf:
-        sees = mask.amax(-1, keepdim=True) > -math.inf
-        mask = mask if c.is_constant(sees) and sees.all() else torch.where(sees, mask, 0.0)
-    result = (scores + mask).softmax(-1) @ value
-    return result if sees is None or (c.is_constant(sees) and sees.all()) else result * sees
-
-
-@rule("_scaled_dot_product_flash_attention_for_cpu")
-def exported_attention(
-    c: Call, query: Any, key: Any, value: Any, *settings: Any, attn_mask: Any = None, **more: Any
-) -> Any:
-    is_grouped = query.shape[-3] != key.shape[-3]
-    return attention(c, query, key, value, attn_mask, *settings, enable_gqa=is_grouped, **more)
-
-
-@rule("_safe_softmax")
-def safe_softmax(c: Call, x: Any, dim: int, dtype: Any = None) -> Any:
-    if c.named(x) not in c.writer.infinite and c.recording.array(x).min() > -math.inf:
-        return x.softmax(dim, dtype)
-    sees = x.amax(dim, keepdim=True) > -math.inf
-    return torch.where(sees, x, 0.0).softmax(dim, dtype) * sees
 
 
 @rule(*_RECURRENT)
