@@ -48,6 +48,8 @@ def _run(arguments: argparse.Namespace) -> int:
     origin = "checked in TFLite Micro" if firmware.was_run else "an estimate"
     print(f"Wrote {len(firmware.files)} files to {folder}.")
     print(f"RAM    arena {firmware.arena_size:,} bytes ({origin})")
+    if firmware.fast_memory_size:
+        print(f"       fast memory {firmware.fast_memory_size:,} bytes, to pass to ethosu_init")
     print(
         f"Flash  model {len((suite.compiled or suite.model).content):,} bytes, self-test "
         f"{firmware.vector_bytes:,} bytes for {len(suite.inputs[0])} sample(s)"

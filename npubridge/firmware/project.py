@@ -37,6 +37,7 @@ _ARENA_MARGIN = 1.02
 class Firmware:
     files: dict[str, str]
     arena_size: int
+    fast_memory_size: int
     was_run: bool  # in TFLite Micro, on this machine
     vector_bytes: int
     warnings: list[str]
@@ -83,6 +84,7 @@ def make_firmware(suite: Suite, name: str) -> Firmware:
         "arena_origin": "TFLite Micro ran the model on the desktop, and used no more than this."
         if was_run
         else "This is an estimate: the model has not run in TFLite Micro.",
+        "fast_memory_size": (fast_memory_size := _fast_memory_size(tested)),
         "data_size": len(tested.content),
         "data": c_bytes(tested.content),
         "crc32": f"0x{zlib.crc32(tested.content):08x}",
@@ -110,7 +112,21 @@ def make_firmware(suite: Suite, name: str) -> Firmware:
     for path in sorted(_TEMPLATES.iterdir()):
         file_name = f"{name}.h" if path.name == "api.h" else f"{name}_{path.name}"
         files[file_name] = Template(path.read_text(encoding="utf-8")).substitute(fields)
-    return Firmware(files, arena_size, was_run, sum(map(len, vectors.values())), warnings)
+    return Firmware(
+        files, arena_size, fast_memory_size, was_run, sum(map(len, vectors.values())), warnings
+    )
+
+
+def _fast_memory_size(model: Model) -> int:
+    """The second memory region that Vela plans for a U65 or U85. It is not part of the arena."""
+    # An Ethos-U op reads its commands, its weights, its scratch area, and then this one or the
+    # scratch area again.
+    areas = [
+        [model.tensors[i] for i in op.inputs[2:4]]
+        for op in model.operators
+        if op.custom_name == "ethos-u"
+    ]
+    return max((each[-1].nbytes for each in areas if each[-1].name != each[0].name), default=0)
 
 
 def _check_ports(model: Model) -> None:

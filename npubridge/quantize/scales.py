@@ -68,6 +68,9 @@ def plan_scales(
         if tensor not in ranges:
             continue
         group = groups[tensor] = _Group(dtype, ranges[tensor], given.get(tensor))
+        # Pixels that span [-a, a] would all lie halfway between two of 256 levels, where each
+        # device rounds its own way.
+        group.symmetric = tensor.op == "input" and ranges[tensor][0] == -ranges[tensor][1]
         if group.fixed and (group.fixed.dtype == "int16") == (dtype == "int16"):
             group.fixed = group.fixed.as_type(dtype)
         elif tensor.op != "pin":

@@ -10,6 +10,7 @@ from npubridge.targets.mediatek.apu import APU, APU_LEGACY
 from npubridge.targets.qualcomm.hexagon import HEXAGON
 from npubridge.targets.target import Constraint, Target
 from npubridge.targets.toolchain import CompilerOutcome, Toolchain
+from npubridge.targets.verisilicon.vx import VERISILICON
 
 __all__ = [
     "BUILT_IN",
@@ -21,7 +22,18 @@ __all__ = [
     "register_target",
     "toolchain_of",
 ]
-BUILT_IN = (APU, APU_LEGACY, EDGETPU, ETHOS_U, ETHOS_U55, ETHOS_U65, ETHOS_U85, HEXAGON, XNNPACK)
+BUILT_IN = (
+    APU,
+    APU_LEGACY,
+    EDGETPU,
+    ETHOS_U,
+    ETHOS_U55,
+    ETHOS_U65,
+    ETHOS_U85,
+    HEXAGON,
+    VERISILICON,
+    XNNPACK,
+)
 _REGISTERED: dict[str, Target] = {}
 
 

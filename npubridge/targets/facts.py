@@ -95,6 +95,14 @@ def only_types(*names: str) -> Constraint:
     )
 
 
+def not_in(dtypes: str, ops: str) -> Constraint:
+    return Constraint(
+        ops,
+        f"it is not supported in {' or '.join(dtypes.split())}",
+        lambda op: data_type(op) not in dtypes.split(),
+    )
+
+
 CONSTANT_WEIGHTS = Constraint(
     WEIGHTED,
     "weights must be constant",
@@ -113,6 +121,12 @@ INT32_BIAS = Constraint(
         for t in op.inputs
         if t.dtype == "int64" and t.is_constant
     ),
+)
+PLAIN_TRANSPOSE_CONV = Constraint(
+    "TRANSPOSE_CONV",
+    "no activation may be fused, or the op is taken and the activation is dropped",
+    lambda op: not has_activation(op),
+    "Convert the model for this target, which writes the activation as an op of its own.",
 )
 UNGROUPED = Constraint(
     "CONV_2D",

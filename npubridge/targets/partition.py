@@ -38,8 +38,11 @@ def partition(
     # What only prepares a constant, such as float16 weights, goes where that is first read.
     for op in working.operators:
         for tensor in op.inputs:
-            if tensor in made_by:
-                places.setdefault(made_by[tensor], places[op])
+            if (maker := made_by.get(tensor)) and maker not in places:
+                doubt = (
+                    verdict if (verdict := target.verdict(maker)) and verdict.uncertain else None
+                )
+                places[maker] = replace(places[op], refusal=places[op].refusal or doubt)
     return [places[op] for op in model.operators]
 
 

@@ -16,6 +16,10 @@ _PER_CHANNEL_DENSE: Runtime = (2, 10)
 _WIDENING: Runtime = (2, 21)
 # The LSTM has one version for float and for int8. This is the release that Coral runs it on.
 _INTEGER_LSTM: Runtime = (2, 5)
+# These have no version of their own either. They were seen to fail on the release before.
+_FOUR_BITS_BY_CHANNEL: Runtime = (2, 19)
+_FOUR_BITS_IN_BLOCKS: Runtime = (2, 20)
+_RESCALING_INT16_SUM: Runtime = (2, 20)
 _NEWEST: Runtime = (2, 22)  # stands for whatever is not listed
 # The runtimes of versions 1, 2 and so on, and the operators that have this history.
 _HISTORIES = {
@@ -122,6 +126,11 @@ def oldest_runtime(operators: Iterable[Operator]) -> Runtime:
         needed.append(needed_runtime(op.name, op.version))
         if op.name == "FULLY_CONNECTED" and any(t.channel_scales is not None for t in op.inputs):
             needed.append(_PER_CHANNEL_DENSE)
+        for scales in (t.channel_scales for t in op.inputs if t.dtype == "int4"):
+            if scales is not None:
+                needed.append(_FOUR_BITS_IN_BLOCKS if scales.ndim > 1 else _FOUR_BITS_BY_CHANNEL)
+        if (op.name, op.output.dtype) == ("SUM", "int16") and op.output.quant != op.inputs[0].quant:
+            needed.append(_RESCALING_INT16_SUM)
         if op.name == "UNIDIRECTIONAL_SEQUENCE_LSTM" and op.output.quant:
             needed.append(_INTEGER_LSTM)
         if op.name == "QUANTIZE" and (op.inputs[0].dtype, op.output.dtype) == ("int8", "int16"):

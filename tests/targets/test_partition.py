@@ -51,7 +51,7 @@ def test_refused_op_splits_the_graph_and_is_explained():
     result = convert(chain(16, 16))
     assert places(result) == [0, None, 1]
     (op,) = result.report.cpu_ops
-    assert (op.sources, op.reason) == (("cut1",), "it is supported only in float")
+    assert (op.sources, op.reason) == (("cut1",), "apu-legacy has no LOG_SOFTMAX")
     assert "cut1" in str(result.report)
     assert result.report.npu_mac_share == 1
 
@@ -114,7 +114,7 @@ def test_min_subgraph_size():
 
 
 def test_strict_names_what_would_leave():
-    with pytest.raises(ConversionError, match=r"(?s)strict.*LOG_SOFTMAX.*cut1.*only in float"):
+    with pytest.raises(ConversionError, match=r"(?s)strict.*LOG_SOFTMAX.*cut1.*has no LOG_SOFTMAX"):
         convert(chain(16, 16), strict=True)
 
 

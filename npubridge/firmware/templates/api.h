@@ -13,6 +13,10 @@
 #define ${NAME}_ARENA_SIZE ${arena_size}
 #endif
 
+/* The fast memory, in bytes, that you must pass to ethosu_init besides the arena. Vela plans it for
+   an Ethos-U65 or U85 whose arena is in DRAM. 0 means that the model needs none. */
+#define ${NAME}_FAST_MEMORY_SIZE ${fast_memory_size}
+
 /* Define these to place the arena or the model in a linker section that the NPU can reach. */
 #ifndef ${NAME}_ARENA_ATTRIBUTE
 #define ${NAME}_ARENA_ATTRIBUTE

@@ -12,6 +12,7 @@ from npubridge.lowering.batches import one_axis_at_a_time, stack_images, transpo
 from npubridge.lowering.tiling import resize_in_tiles, stride_as_pool, transpose_in_tiles
 from npubridge.targets import facts
 from npubridge.targets.coral.compiler import EdgeTpuCompiler
+from npubridge.targets.cost import Throughput
 from npubridge.targets.facts import reduced_axes
 from npubridge.targets.target import BATCH_OF_ONE, Constraint, CpuRuntime, Target, any_version
 from npubridge.tflite.model import Operator
@@ -228,6 +229,16 @@ EDGETPU = Target(
     newest_runtime=(2, 5),
     first_subgraph_only=True,
     compiler=EdgeTpuCompiler,
+    # An estimate: 4 TOPS from a wide array, which small layers leave idle. Float is the host's.
+    cost=Throughput(
+        macs=4096,
+        elements=64,
+        casts=16,
+        overhead=1000,
+        lanes=64,
+        depthwise_slowdown=32,
+        slowdowns=(("int16", 100.0), ("float32", 100.0)),
+    ),
     _caveats=_CAVEATS,
     # Its int8 LOG_SOFTMAX loads, but computes wrong values.
     _cpu=CpuRuntime(

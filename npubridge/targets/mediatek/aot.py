@@ -4,6 +4,8 @@ It runs as a process of its own, so that it fails as the other vendors' compiler
 """
 
 import argparse
+import os
+from importlib import import_module
 from pathlib import Path
 
 from ai_edge_litert.aot import aot_compile
@@ -19,11 +21,19 @@ def main() -> None:
     parser.add_argument("model")
     parsed = parser.parse_args()
     chip = target.Target(target.SocModel(parsed.soc.upper()))
+    source, output = Path(parsed.model).absolute(), parsed.output.absolute()
+    # The plugin looks for MediaTek's library only at this place below the working directory.
+    version = chip.recommended_np_version
+    sdk = Path(import_module("ai_edge_litert_sdk_mediatek").path_to_sdk_libs(version)).absolute()
+    os.chdir(output.parent)
+    link = Path(f"external/neuro_pilot/{version}_latest/host/lib")
+    link.parent.mkdir(parents=True)
+    link.symlink_to(sdk)
     result = aot_compile.aot_compile(
-        parsed.model, parsed.output.parent / "compiled", chip, keep_going=False
+        str(source), output.parent / "compiled", chip, keep_going=False
     )
     (model,) = result.models
-    model.save(parsed.output, export_only=True)
+    model.save(output, export_only=True)
 
 
 if __name__ == "__main__":

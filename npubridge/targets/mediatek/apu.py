@@ -10,7 +10,9 @@ from dataclasses import replace
 
 from npubridge.lowering.alternatives import ALTERNATIVES
 from npubridge.targets import facts
+from npubridge.targets.cost import Throughput
 from npubridge.targets.facts import dilations, is_quantized, kernel, strides
+from npubridge.targets.finishing.forms import without_spread_activations
 from npubridge.targets.mediatek.compiler import MediaTekPlugin
 from npubridge.targets.target import Constraint, Target, any_version
 from npubridge.tflite.model import Operator
@@ -21,7 +23,7 @@ _PLUGIN_OPS = f"""
     RELU RESHAPE {facts.RESIZES} RSQRT SLICE SOFTMAX SPLIT SQRT SQUARED_DIFFERENCE STRIDED_SLICE SUB
     SUM TANH TILE TRANSPOSE UNPACK {facts.WEIGHTED}
 """
-_NNAPI_FLOAT_ONLY = "ABS DIV EXP LOG LOG_SOFTMAX SQRT SUM"
+_NNAPI_FLOAT_ONLY = "ABS DIV EXP LOG SQRT SUM"
 _NNAPI_BY_VERSION = {
     1: f"{_NNAPI_FLOAT_ONLY} HARD_SWISH LEAKY_RELU PRELU RELU_N1_TO_1 RESHAPE",
     2: f"""
@@ -32,6 +34,8 @@ _NNAPI_BY_VERSION = {
     3: f"{facts.CONVS} DEQUANTIZE {facts.RESIZES} TRANSPOSE_CONV",
     5: "FULLY_CONNECTED",
 }
+# An estimate for the Genio 700: 4 TOPS in 8 bits. It runs float32 as float16.
+_COST = Throughput(macs=2048, elements=48, casts=24, overhead=1000)
 
 
 def _is_global(op: Operator) -> bool:
@@ -98,10 +102,23 @@ _MDLA_2_WINDOWS = (
     ),
     Constraint(
         "CONV_2D",
+        "in 16 bits or float, there may be 4,095 input channels",
+        lambda op: op.output.dtype in ("int8", "uint8") or op.inputs[0].shape[-1] <= 4095,
+    ),
+    Constraint(
+        facts.CONVS,
         "dilations must be 2, 4 or 8, and then strides 1",
         lambda op: (
             dilations(op) == (1, 1)
             or (set(dilations(op)) <= {1, 2, 4, 8} and strides(op) == (1, 1))
+        ),
+    ),
+    Constraint(
+        "",
+        "at rank 4, the batch must be 255 or less",
+        lambda op: (
+            op.name == "RESHAPE"
+            or all(t.rank < 4 or t.shape[0] <= 255 for t in facts.activations(op))
         ),
     ),
     Constraint(facts.CONVS, "padding must be at most 15", lambda op: _padding(op) <= 15),
@@ -136,6 +153,12 @@ APU = Target(
         *_COMMON,
         Constraint("RELU", "the scale must not change", facts.keeps_scale),
         facts.INT32_BIAS,
+        Constraint(
+            "RESIZE_BILINEAR",
+            "the plugin gives Neuron the height for the width, so the result should be square",
+            lambda op: op.output.shape[1] == op.output.shape[2],
+            uncertain=True,
+        ),
         # MediaTek does not publish these limits in full for the MDLAs after 2.0.
         *(
             replace(each, reason=f"on older APUs, {each.reason}", uncertain=True)
@@ -146,6 +169,9 @@ APU = Target(
     crossing_cost=8.0,
     max_product_ratio=1.0,
     compiler=MediaTekPlugin,
+    finishing=(without_spread_activations,),
+    cost=_COST,
+    _mended=(facts.PLAIN_TRANSPOSE_CONV,),
 )
 APU_LEGACY = Target(
     name="apu-legacy",
@@ -165,6 +191,13 @@ APU_LEGACY = Target(
         Constraint(facts.RELUS, "the scale must not change", facts.keeps_scale),
         Constraint("ARG_MAX", "indices must be int32", lambda op: op.output.dtype == "int32"),
         Constraint("GATHER", "Neuron gathers only quantized values", is_quantized),
+        Constraint(
+            "DEQUANTIZE",
+            "NNAPI widens float16 weights, but Neuron does not",
+            lambda op: op.inputs[0].dtype != "float16",
+            'Use precision="float32", which the APU runs in float16 if you allow it.',
+            uncertain=True,
+        ),
         facts.PER_TENSOR_DENSE,
         *_MDLA_2_WINDOWS,
     ),
@@ -172,6 +205,7 @@ APU_LEGACY = Target(
     max_subgraphs=3,
     crossing_cost=8.0,
     max_product_ratio=1.0,
+    cost=_COST,
     _mean_keeps_scale=True,
     _ranks_by_op_count=True,
     _bases=("apu",),

@@ -1,21 +1,17 @@
 """Forms for the typed operators that Qualcomm's compiler refuses, or fails on."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
-
-import numpy as np
 
 from npubridge.ir.builder import Builder
 from npubridge.ir.tensor import Tensor, constant
 from npubridge.targets import facts
 from npubridge.targets.finishing import forms, ports
-from npubridge.targets.finishing.editing import operators_for, requantized
+from npubridge.targets.finishing.editing import requantized
 from npubridge.targets.target import Target
 from npubridge.tflite.model import FileModel, Operator, operator_of
 
 _NONE, _RELU = 0, 1
-_FUSED_LIMITS = {2: (-1.0, 1.0), 3: (0.0, 6.0)}
 _GROUPED_VERSION = 6
 
 
@@ -37,42 +33,31 @@ def for_hexagon(file: FileModel, target: Target) -> FileModel:
     return replace(file, operators=operators)
 
 
-def _as_groups(op: Operator) -> Iterator[Operator]:
+def _as_groups(op: Operator) -> list[Operator]:
     """An int16 depthwise convolution is taken as a CONV_2D with one group for each channel."""
     if op.name != "DEPTHWISE_CONV_2D" or op.output.dtype != "int16":
-        yield op
-        return
+        return [op]
     x, weight, bias = op.inputs
     data = weight.value.transpose(3, 1, 2, 0)
     filters = replace(weight, shape=data.shape, data=data, attrs={})
     options = {key: value for key, value in op.options.items() if key != "depthMultiplier"}
     inputs = [x, filters, bias]
-    yield Operator(
+    grouped = Operator(
         "CONV_2D", _GROUPED_VERSION, inputs, op.outputs, options, "Conv2DOptions", op.sources
     )
+    return [grouped]
 
 
-def _with_plain_relu(op: Operator) -> Iterator[Operator]:
-    """In int16, the output's range does what it can of a clip, and MAXIMUM and MINIMUM the rest."""
-    quant, fused = op.output.quant, op.options.get("fusedActivationFunction")
-    limits = (0.0, 6.0) if op.name == "RELU6" else _FUSED_LIMITS.get(fused or _NONE)
-    if not limits or not quant or quant.dtype != "int16":
-        yield op
-        return
-    low, high = limits
-    result = unclipped = replace(op.output)
-    for name, limit in (("maximum", low or -math.inf), ("minimum", high)):
-        # A range that was made for this limit can end a step beyond it.
-        if abs(limit) < quant.interval[1] - quant.scale:
-            bound = constant(quant.encode(np.full((1,) * result.rank, limit)), quant)
-            result = Tensor(name, result.shape, "int16", (result, bound), quant=quant)
-    options = {**op.options, "fusedActivationFunction": _NONE if low else _RELU}
-    plain = replace(op, options=options) if fused else replace(op, name="RELU")
-    if result is unclipped:
-        yield plain
-    else:
-        yield replace(plain, outputs=[unclipped])
-        yield from operators_for(result, replace(op, inputs=[unclipped]))
+def _with_plain_relu(op: Operator) -> list[Operator]:
+    if op.output.dtype != "int16" or not op.output.quant:
+        return [op]
+    if op.name == "RELU6":
+        return forms.clipped(replace(op, name="RELU"), -math.inf, 6.0)
+    low, high = forms.fused_limits(op)
+    if high == math.inf:
+        return [op]
+    plain = replace(op, options={**op.options, "fusedActivationFunction": _NONE if low else _RELU})
+    return forms.clipped(plain, low or -math.inf, high)
 
 
 def _minimum(b: Builder, op: Operator) -> Tensor | None:

@@ -63,14 +63,6 @@ def _has_data_type(op: Operator) -> bool:
     return op.name == "CAST" or op.name in _PLAIN_OPS.get(x.dtype, "").split()
 
 
-def _not_in(dtypes: str, ops: str) -> Constraint:
-    return Constraint(
-        ops,
-        f"it is not supported in {' or '.join(dtypes.split())}",
-        lambda op: facts.data_type(op) not in dtypes.split(),
-    )
-
-
 HEXAGON = Target(
     name="hexagon",
     precisions=("int8", "uint8", "int16", "float16"),
@@ -85,8 +77,8 @@ HEXAGON = Target(
         facts.CONSTANT_WEIGHTS,
         facts.STATIC_SCALES,
         facts.INT32_BIAS,
-        _not_in("int8 int16", "CUMSUM EXP LOG_SOFTMAX"),
-        _not_in(
+        facts.not_in("int8 int16", "CUMSUM EXP LOG_SOFTMAX"),
+        facts.not_in(
             "int16",
             """
             ABS ARG_MAX ARG_MIN AVERAGE_POOL_2D PADV2 RESIZE_NEAREST_NEIGHBOR TOPK_V2 TRANSPOSE_CONV
@@ -108,7 +100,9 @@ HEXAGON = Target(
             "it is not supported between these types",
             lambda op: op.output.dtype in _CASTS.get(op.inputs[0].dtype, "").split(),
         ),
-        _not_in("int16", "DEPTHWISE_CONV_2D MINIMUM REDUCE_MIN RELU6 RELU_N1_TO_1 RELU_0_TO_1"),
+        facts.not_in(
+            "int16", "DEPTHWISE_CONV_2D MINIMUM REDUCE_MIN RELU6 RELU_N1_TO_1 RELU_0_TO_1"
+        ),
         Constraint(
             "",
             "in int16, only a plain ReLU may be fused",

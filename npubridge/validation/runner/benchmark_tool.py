@@ -133,5 +133,5 @@ class BenchmarkSession(Session):
 def _last_lines(log: str) -> str:
     """The errors and warnings in a log, or else its end."""
     lines = [line for line in log.splitlines() if line.strip()]
-    problems = [line for line in lines if line.startswith(("ERROR", "WARN"))]
+    problems = [line for line in lines if line.startswith(("ERROR", "WARN", "FATAL"))]
     return " | ".join((problems or lines)[-5:])

@@ -48,8 +48,9 @@ def make_parser(prog: str | None = None, bundle: str | None = None) -> argparse.
         add("arrays", metavar="NPZ", nargs="?", help="a model's inputs and outputs, by name")
     add(
         "--delegate",
-        metavar="xnnpack|edgetpu|apu|none|PATH",
-        help="PATH is an external delegate's library, or a stable delegate's settings as .json",
+        metavar="NAME|PATH",
+        help="xnnpack, edgetpu, apu, verisilicon, hexagon-emulator or none; or an external "
+        "delegate's library, or a stable delegate's settings as .json",
     )
     add(
         "--benchmark-model",

@@ -60,6 +60,8 @@ def _format_latency(latency: dict[str, Any]) -> str:
     if latency["median"] is None:
         labels = {"mean": "mean", **labels}
     times = [f"{label} {latency[key]:.2f} ms" for key, label in labels.items() if latency[key]]
+    if not times:
+        return "Latency   not measured"
     return f"Latency   {', '.join(times)} ({latency['runs']} runs, {latency['threads']} thread(s))"
 
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from .benchmark_tool import APU_SETTINGS, BenchmarkSession
 from .errors import SetupError
+from .hexagon import EMULATOR, EmulatorSession
 from .interpreter import (
     Backend,
     InterpreterSession,
@@ -21,7 +22,7 @@ from .interpreter import (
     outdated_runtime,
     run_reference,
 )
-from .model import Model, match_ports, structure
+from .model import BATCH_MATMUL, Model, match_ports, structure
 from .samples import with_state
 from .session import Placement, Session
 from .single_ops import op_errors
@@ -43,6 +44,7 @@ from .tolerances import (
 
 _CPU_DELEGATES = ("none", "xnnpack")
 _EDGETPU_OP = "edgetpu-custom-op"
+_VX_LIBRARY = "libvx_delegate.so"
 _EDGETPU_LIBRARIES = {"Darwin": "libedgetpu.1.dylib", "Windows": "edgetpu.dll"}
 
 
@@ -74,12 +76,16 @@ class Validation:
             return BenchmarkSession(model, settings, arguments.benchmark_model, arguments.threads)
         if arguments.benchmark_model:
             raise SetupError("--benchmark-model needs --delegate apu or --delegate SETTINGS.json.")
+        if options and (name == EMULATOR or not self._is_vendors):
+            raise SetupError("--delegate-option needs --delegate edgetpu, verisilicon or PATH.")
+        if name == EMULATOR:
+            return EmulatorSession(model)
         if not self._is_vendors:
-            if options:
-                raise SetupError("--delegate-option needs --delegate edgetpu or --delegate PATH.")
             return InterpreterSession(model, Backend(name, threads=arguments.threads))
         if name == "edgetpu":
             name = _EDGETPU_LIBRARIES.get(platform.system(), "libedgetpu.so.1")
+        elif name == "verisilicon":
+            name = _VX_LIBRARY
         elif Path(name).is_file():
             name = str(Path(name).absolute())  # The loader does not look in the working directory.
         return InterpreterSession(model, Backend("external", name, options, arguments.threads))
@@ -146,6 +152,12 @@ class Validation:
             if self._delegate == "xnnpack":
                 raise SetupError(f"{finding} Install ai-edge-litert, or use --delegate none.")
             self._notes.append(f"{finding} The built-in CPU kernels ran the model.")
+        has_products = any(op.code == BATCH_MATMUL for op in self._tested.operators)
+        if self._delegate == "apu" and has_products and placement.delegated is None:
+            self._notes.append(
+                "MediaTek's stable delegate is reported to refuse BATCH_MATMUL, which this model "
+                "has. LiteRT's MediaTek plugin takes it."
+            )
         live = self._tested.live_operators
         return {
             "name": placement.name,
