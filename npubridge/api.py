@@ -1,19 +1,23 @@
 """The public functions."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from numpy.typing import ArrayLike
 
 import npubridge.converters  # noqa: F401  (registers the built-in converters)
-from npubridge import options, plugins
+from npubridge import options, plugins, progress
+from npubridge.frontend.graph import Graph
 from npubridge.frontend.readers import Model, read_model
+from npubridge.frontend.readers.torch_graph import TorchGraph
 from npubridge.frontend.translate import Cut
 from npubridge.interface.sampling import normalisation_warnings
-from npubridge.metadata.provenance import model_name
+from npubridge.metadata.provenance import model_name, provenance
+from npubridge.options.signatures import arguments_by_signature, in_signature
 from npubridge.pipeline.convert import convert
+from npubridge.pipeline.prepare import Job
 from npubridge.result import Result
 from npubridge.samples.batches import peek
 from npubridge.samples.feeds import Samples
@@ -51,21 +55,47 @@ def convert_subgraph(
     constants: Mapping[str, ArrayLike] | None = None,
     state: Mapping[str, str] | None = None,
     split_outputs: bool = False,
+    signatures: Mapping[str, Mapping[str, Any]] | None = None,
+    metric: options.Metric | None = None,
+    min_metric: float | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
 ) -> Result:
     """Convert a model, or the part of it between `inputs` and `outputs`, to a .tflite file.
 
     docs/converting.md explains each argument. Whatever cannot be done raises ConversionError.
     """
-    chosen = make_options(
-        **{k: v for k, v in locals().items() if k not in ("graph", "calibration")}
-    )
-    chosen.progress("Reading the model")
-    first_samples, calibration = peek(calibration)
-    chosen = replace(chosen, first_samples=first_samples)
-    result = convert(read_model(graph, chosen.hints), chosen, calibration)
-    warn_of_normalisation(result, chosen)
+    arguments = dict(locals())
+    jobs = make_jobs(**arguments)
+    result = convert(jobs, provenance([job.graph for job in jobs], arguments))
     result.report = replace(result.report, model=model_name(graph))
+    warn_of_normalisation(result, jobs[0].options)
     return result
+
+
+def make_jobs(signatures: Any = None, **common: Any) -> list[Job]:
+    """Read each signature's model, from arguments as `convert_subgraph` takes them."""
+    by_key: Mapping[Any, dict[str, Any]] = (
+        {None: common} if signatures is None else arguments_by_signature(signatures, common)
+    )
+    takers = [own for own in by_key.values() if own.get("calibration") is common.get("calibration")]
+    if takers[1:] and isinstance(common.get("calibration"), Iterator):
+        shared = list(common["calibration"])  # It can be read only once.
+        for own in takers:
+            own["calibration"] = shared
+    jobs, graphs = [], dict[int, Graph]()
+    for key, own in by_key.items():
+        model, samples = own.pop("graph"), own.pop("calibration", None)
+        with in_signature(key):
+            chosen = make_options(**own)
+            with progress.reporting(chosen.progress):
+                progress.stage("Reading the model")
+            first_samples, samples = peek(samples)
+            chosen = replace(chosen, first_samples=first_samples)
+            graph = graphs.get(id(model)) or read_model(model, chosen.hints)
+        if not isinstance(graph, TorchGraph):  # which is traced for one signature's shapes
+            graphs[id(model)] = graph
+        jobs.append(Job(graph, chosen, samples, key))
+    return jobs
 
 
 def warn_of_normalisation(result: Result, chosen: options.Options) -> None:

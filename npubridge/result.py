@@ -8,11 +8,12 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
+from npubridge.errors import ConversionError
 from npubridge.files import write_atomically
 from npubridge.ir.tensor import Array, Quant
 from npubridge.layout.boundary import Port
 from npubridge.report import Report
-from npubridge.report.data import PortEntry
+from npubridge.report.data import Findings, PortEntry
 from npubridge.samples.feeds import InputSpec, fit_feed
 from npubridge.tflite.runtime import Session
 
@@ -29,17 +30,31 @@ class Result:
         """Write the file. A failure leaves neither half a file nor a harmed old one."""
         write_atomically(path, self.tflite)
 
-    def run(self, feeds: Mapping[str, ArrayLike]) -> dict[str, Array]:
+    def run(self, feeds: Mapping[str, ArrayLike], signature: str | None = None) -> dict[str, Array]:
         """Run the file on the host, with real values in the source's axis order on both sides."""
-        specs = [input_spec(_port(entry)) for entry in self.report.inputs]
-        fitted = fit_feed(feeds, specs)
-        real = [_port(entry).to_file(fitted[entry.name]) for entry in self.report.inputs]
         with self._lock:
-            values = run_real(self._session, self.report, real)
+            key = self._key(signature)
+            session, report = self._session, self.report.signatures.get(key, self.report)
+            session.select(key)
+            if isinstance(feeds, Mapping):
+                names, aliases = {port.name for port in report.inputs}, session.input_aliases
+                feeds = {k if k in names else aliases.get(k, k): x for k, x in feeds.items()}
+            fitted = fit_feed(feeds, [input_spec(_port(entry)) for entry in report.inputs])
+            real = [_port(entry).to_file(fitted[entry.name]) for entry in report.inputs]
+            values = run_real(session, report, real)
         return {
             entry.name: np.array(_port(entry).from_file(value), order="C")
-            for entry, value in zip(self.report.outputs, values, strict=True)
+            for entry, value in zip(report.outputs, values, strict=True)
         }
+
+    def _key(self, signature: str | None) -> str:
+        keys = list(self.report.signatures) or self._session.signatures
+        if signature is None and not keys[1:]:
+            return keys[0]
+        if signature is None or signature not in keys:
+            what = "several signatures" if signature is None else f"no signature {signature!r}"
+            raise ConversionError(f"the file has {what}. Choose from {keys} with `signature`.")
+        return signature
 
     @cached_property
     def _session(self) -> Session:
@@ -56,7 +71,7 @@ def input_spec(port: Port) -> InputSpec:
     return InputSpec(port.name, port.source_shape, np.dtype(port.source_dtype))
 
 
-def run_real(session: Session, report: Report, inputs: Sequence[Array]) -> list[Array]:
+def run_real(session: Session, report: Findings, inputs: Sequence[Array]) -> list[Array]:
     """Real values in and out, in the file's own layouts."""
     stored = [
         quant.encode(value) if (quant := _quant(entry)) else np.asarray(value, entry.dtype)

@@ -9,10 +9,11 @@ from ai_edge_litert import schema_py_generated as schema
 from onnx import helper, numpy_helper
 
 from npubridge import convert_subgraph
-from npubridge.api import make_options
-from npubridge.frontend.readers import read_model
+from npubridge.api import make_jobs
 from npubridge.ir.interpret import interpret
-from npubridge.pipeline.prepare import prepare
+from npubridge.pipeline.prepare import prepare, translated
+from npubridge.tune.choices import FormChoices
+from npubridge.tune.forms import lowered
 
 onnxruntime.set_default_logger_severity(4)
 OP_NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
@@ -197,11 +198,17 @@ def highest_rank(result):
     return max((len(tensor.shape) for tensor in tensors), default=0)
 
 
+def prepared(model, target="apu", **options):
+    """The module, and its form before any search."""
+    module = prepare(translated(make_jobs(graph=model, target=target, **options)))
+    return module, lowered(module, module.program, FormChoices())
+
+
 def assert_rewritten_graph_agrees(model, **options):
     """The graph after all rules, run in float, where no rounding can hide a wrong one."""
     (feed,) = random_feeds(model, 1)
-    made = prepare(read_model(model), make_options(**options))
-    got = interpret(made.program, {n: port.to_file(feed[n]) for n, port in made.inputs.items()})
+    module, made = prepared(model, **options)
+    got = interpret(made.program, {n: port.to_file(feed[n]) for n, port in module.inputs.items()})
     floor = 15 if any(rule.approximate for rule in made.rewrites.counts) else 70
     for name, wanted in oracle(model, [feed])[0].items():
-        assert snr(wanted, made.outputs[name].from_file(got[name])) > floor
+        assert snr(wanted, module.outputs[name].from_file(got[name])) > floor

@@ -8,7 +8,7 @@ PACKAGE = Path(npubridge.__file__).parent
 PAGE = Path(__file__).parents[1] / "docs/architecture.md"
 # The manual states the order, as "a < b, c < d". Each may import only from those to its left.
 SHOWN = re.search(r"(?m)^ir <[^`]*", PAGE.read_text())[0]
-FIRST = "__version__, errors, limits < files, plugins"
+FIRST = "__version__, errors, limits, progress < files, plugins"
 ORDER = [re.findall(r"\w+", row) for row in f"{FIRST} < {SHOWN}".split("<")]
 ROW = {name: index for index, row in enumerate(ORDER) for name in row}
 

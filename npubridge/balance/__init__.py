@@ -1,31 +1,54 @@
 """Rewrites that keep a transformer's float result, and make its tensors fit 8 bits."""
 
 from collections.abc import Collection
+from functools import cached_property
 
 from npubridge.balance import heads, neurons, norms, stream
 from npubridge.balance.observe import Observations
+from npubridge.balance.structure import attentions
+from npubridge.ir.parameters import keep_one_copy
 from npubridge.ir.program import Program
 
+ROTATION = "rotation of the residual stream"
 HEADS = "scales for each attention head"
-# In the order in which they are made. Each changes a program in place, and says if it did.
+# Made in this order, after the rotation. Each changes a program in place, and says if it did.
 _REWRITES = {
     "two-pass norms": norms.mark_spreads,
-    "rotation of the residual stream": stream.rotate_streams,
     "separate outlier neurons": neurons.split_neurons,
     "two-level softmax": heads.mark_knees,
     HEADS: heads.split_heads,
 }
-STEPS = tuple(_REWRITES)
+STEPS = (ROTATION, *_REWRITES)
 
 
-def balanced(
-    program: Program, seen: Observations, names: Collection[str]
-) -> tuple[Program, list[str]]:
-    """An equal program with the named rewrites, and the names of those that found any work."""
-    program, copies = program.copy()
-    seen, done = seen.of_copies(copies), []
-    for name, function in _REWRITES.items():
-        if name in names and function(program, seen):
-            done.append(name)
-            program.relinked()
-    return program, done
+def can_balance(program: Program) -> bool:
+    """Whether there are norms, attention or GELU, and no scales from the source to keep."""
+    ops = program.ops()
+    has_work = any(op.op in ("normalize", "gelu") for op in ops) or attentions(program)
+    return bool(has_work) and all(op.op != "pin" or op.inputs[0].op == "input" for op in ops)
+
+
+class Balancer:
+    """Makes equal programs with any of the rewrites. The rotation is slow, and is made once."""
+
+    def __init__(self, program: Program, seen: Observations) -> None:
+        self.program, self.seen = program, seen
+
+    def balanced(self, names: Collection[str]) -> tuple[Program, list[str]]:
+        """The program with the named rewrites, and the names of those that found any work."""
+        start, seen, done = self._rotated if ROTATION in names else (self.program, self.seen, [])
+        program, copies = start.copy()
+        seen, done = seen.of_copies(copies), list(done)
+        for name, function in _REWRITES.items():
+            if name in names and function(program, seen):
+                done.append(name)
+                program.relinked()
+        return program, done
+
+    @cached_property
+    def _rotated(self) -> tuple[Program, Observations, list[str]]:
+        program, copies = self.program.copy()
+        seen = self.seen.of_copies(copies)
+        done = stream.rotate_streams(program, seen)
+        keep_one_copy(program.relinked())
+        return program, seen, [ROTATION] * done

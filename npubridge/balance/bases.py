@@ -12,9 +12,10 @@ from npubridge.ir.tensor import Array
 _DAMPING = 0.02  # of the mean eigenvalue: samples do not show every direction that can occur
 
 
-def power(matrix: Array, exponent: float) -> Array:
+def powers(matrix: Array, *exponents: float) -> list[Array]:
     values, vectors = np.linalg.eigh(matrix)
-    return np.asarray((vectors * np.maximum(values, 1e-12 * values[-1]) ** exponent) @ vectors.T)
+    values = np.maximum(values, 1e-12 * values[-1])
+    return [(vectors * values**exponent) @ vectors.T for exponent in exponents]
 
 
 def damped(matrix: Array, share: float = _DAMPING) -> Array:
@@ -24,8 +25,8 @@ def damped(matrix: Array, share: float = _DAMPING) -> Array:
 
 def best_metric(moment: Array, readers: Array) -> Array:
     """The P of the module's text."""
-    root, inverse = power(moment, 0.5), power(moment, -0.5)
-    return np.asarray(inverse @ power(root @ readers @ root, 0.5) @ inverse)
+    root, inverse = powers(moment, 0.5, -0.5)
+    return np.asarray(inverse @ powers(root @ readers @ root, 0.5)[0] @ inverse)
 
 
 def spreading(basis: Array, moment: Array) -> Array:
@@ -43,4 +44,4 @@ def flat_rotation(size: int) -> Array:
 
 def best_basis(moment: Array, readers: Array) -> Array:
     moment = damped(moment)
-    return spreading(power(best_metric(moment, damped(readers)), 0.5), moment)
+    return spreading(powers(best_metric(moment, damped(readers)), 0.5)[0], moment)

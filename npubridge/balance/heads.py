@@ -18,7 +18,7 @@ _KNEES = (1 / 8, 1 / 24, 1 / 72)
 _MIN_KEYS = 32
 _MIN_GAIN = 1.5  # by which two levels must divide a head's noise
 _LONG_ROW = 1024  # keys, from which Vela's SOFTMAX is slower than two levels
-_MAX_HEADS = 512  # in all
+_MAX_HEADS = 512  # in all; more give a graph that compilers take very long over
 
 
 def mark_knees(program: Program, seen: Observations) -> bool:
@@ -68,7 +68,10 @@ def split_heads(program: Program, seen: Observations) -> bool:
     """Fusions then move the slices and matrices made here into the projections' weights."""
     found = [each for each in attentions(program) if (each.product, "keys") in seen.moments]
     found = [each for each in found if each.scores and _has_whole_heads(each, each.scores)]
-    if sum(each.heads for each in found) > _MAX_HEADS:
+    if (count := sum(each.heads for each in found)) > _MAX_HEADS:
+        seen.notes.append(
+            f"The {count:,} attention heads share their scales, since each would add a dozen ops."
+        )
         return False
     for each in found:
         program.replace(each.product, _split(each, seen))

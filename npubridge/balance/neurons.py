@@ -23,6 +23,8 @@ def split_neurons(program: Program, seen: Observations) -> bool:
         if not x.has_one_reader or not mixes_channels(op := x.readers[0]):
             continue
         _, weight, bias = op.inputs
+        if weight.is_shared:
+            continue
         order = np.argsort(-peaks, kind="stable")
         cuts = _cuts(
             peaks[order], np.square(weight.value).reshape(-1, len(peaks)).sum(axis=0)[order]

@@ -1,32 +1,36 @@
 """What samples show of norms, attention and neurons, while these are still whole."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from npubridge.balance.structure import attentions, is_hidden
+from npubridge.balance.structure import attentions, is_hidden, twins
+from npubridge.execute.runner import run
+from npubridge.execute.samples import Role, Sample, picked
 from npubridge.fusions.masks import MASKING
 from npubridge.ir.builder import Builder
-from npubridge.ir.interpret import work
+from npubridge.ir.interpret import affordable
 from npubridge.ir.program import Program
 from npubridge.ir.rewrite import Journal
 from npubridge.ir.tensor import Array, Tensor
-from npubridge.quantize.realize import QuantizedGraph
+from npubridge.quantize.figure import level
+from npubridge.quantize.graph import QuantizedGraph
 from npubridge.quantize.recipe import Recipe
-from npubridge.quantize.sensitivity import backward_passes
-from npubridge.quantize.store import Store
-from npubridge.quantize.taps import run_taps
+from npubridge.quantize.sensitivity import Visit, backward_passes
 from npubridge.targets.kernels import FLOAT, Kernels
 from npubridge.targets.legalize import legalize
 from npubridge.targets.litert.xnnpack import XNNPACK
 
-MAX_WIDTH = 2048  # of a tensor whose covariance is kept
+_MOMENT_ELEMENTS = 2**27  # of all norms' second moments together, which are kept twice in float64
 _LARGEST_ROWS = 2  # of each sample
 _SCORE_ROWS = 48  # of each head, from each of a few samples
 _SCORE_SAMPLES = 4
-_GRADIENT_WORK = 1e11
+_GRADIENT_WORK = 5e10
+_GRADIENT_SAMPLES = 16
+
+Key = tuple[Tensor, str]
 
 
 @dataclass
@@ -34,21 +38,16 @@ class Moments:
     """Of rows [groups, rows, width], by group."""
 
     count: int = 0
-    samples: int = 0
     total: Array | float = 0.0
     outer: Array | float = 0.0
-    outer_of_largest: Array | float = 0.0
+    largest: list[Array] = field(default_factory=list)  # a few rows of each sample
 
     def add(self, rows: Array) -> None:
         self.count += rows.shape[1]
-        self.samples += 1
-        self.total = self.total + rows.sum(axis=1, dtype=np.float64)
-        self.outer = self.outer + (rows.swapaxes(1, 2) @ rows).astype(np.float64)
-        order = np.argsort(-np.square(rows).sum(axis=2), axis=1)[:, :_LARGEST_ROWS, None]
-        largest = np.take_along_axis(rows, order, 1)
-        self.outer_of_largest = (
-            self.outer_of_largest + largest.swapaxes(1, 2) @ largest / order.shape[1]
-        )
+        self.total += rows.sum(axis=1, dtype=np.float64)
+        self.outer += (rows.swapaxes(1, 2) @ rows).astype(np.float64)
+        order = np.argsort(-np.einsum("grw,grw->gr", rows, rows), axis=1)[:, :_LARGEST_ROWS, None]
+        self.largest.append(np.take_along_axis(rows, order, 1))
 
     @property
     def mean(self) -> Array:
@@ -65,12 +64,16 @@ class Moments:
     @property
     def extreme(self) -> Array:
         """The second moment, with as much weight on the largest rows, which set the range."""
-        return np.asarray(self.second + self.outer_of_largest / self.samples)
+        rows = np.concatenate(self.largest, axis=1, dtype=np.float64)
+        return np.asarray(self.second + rows.swapaxes(1, 2) @ rows / rows.shape[1])
 
 
 @dataclass
 class Observations:
-    """By the op that the values go into, and by their role there."""
+    """By the op that the values go into, and by their role there.
+
+    Ops that share their weights share their moments and peaks, and so are rewritten alike.
+    """
 
     sizes: dict[Tensor, list[Array]] = field(default_factory=dict)  # of a norm's rows
     moments: dict[tuple[Tensor, str], Moments] = field(default_factory=dict)
@@ -79,6 +82,7 @@ class Observations:
     gradients: dict[tuple[Tensor, str], Moments] = field(default_factory=dict)
     # Some rows of scores [heads, rows, keys] with their values [heads, keys, width].
     attended: dict[Tensor, list[tuple[Array, Array]]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)  # on what was too large to rewrite
 
     def of_copies(self, copies: Mapping[Tensor, Tensor]) -> "Observations":
         return Observations(
@@ -87,13 +91,14 @@ class Observations:
             {copies[op]: each for op, each in self.peaks.items()},
             {(copies[op], role): each for (op, role), each in self.gradients.items()},
             {copies[op]: each for op, each in self.attended.items()},
+            self.notes,
         )
 
 
-def observe(program: Program, store: Store, kernels: Kernels) -> Observations:
+def observe(program: Program, samples: Sequence[Sample], kernels: Kernels) -> Observations:
     """Of the ops that the user has not given a precision of their own."""
     copy, copies = program.copy()
-    b, wanted = Builder(), dict[tuple[Tensor, str], Tensor]()
+    b, wanted = Builder(), dict[Key, Tensor]()
     for op in program.ops():
         if op.op == "normalize" and kernels.is_integer(op):
             wanted[op, "input"] = copies[op.inputs[0]]
@@ -119,20 +124,55 @@ def observe(program: Program, store: Store, kernels: Kernels) -> Observations:
     tapped = Program(copy.inputs, {name: wanted[key] for name, key in names.items()} | results)
     for op in tapped.ops():
         op.scheme = None
+        if op.op == "gelu":  # near enough for what is measured, and far quicker in numpy
+            op.attrs = {**op.attrs, "approximate": True}
     legalize(tapped, Kernels(XNNPACK, FLOAT), Journal(), Journal())
-    floats, outputs = QuantizedGraph(tapped, Recipe()), tapped.outputs
-    for _, values in run_taps(floats.inputs, [floats.real(outputs[name]) for name in names], store):
-        _record(seen, dict(zip(wanted, values, strict=True)))
-    keys = {
-        outputs[name]: key
-        for name, key in names.items()
-        if key[1] in ("input", "result") and key in seen.moments
+    outputs, first = tapped.outputs, twins(program, [op for op, _ in wanted])
+    _start_moments(seen, wanted, first)
+    floats, taps = QuantizedGraph(tapped, Recipe()), {names[name]: outputs[name] for name in names}
+    order = {tensor: index for index, tensor in enumerate(tapped.tensors())}
+    real = {
+        key: floats.real(taps[key]) for key in sorted(taps, key=lambda key: order.get(taps[key], 0))
     }
-    feeds = list(store.some(max(1, int(_GRADIENT_WORK / work(tapped)))))
-    for visit in backward_passes(tapped, feeds, results, until=keys):
-        if key := keys.get(visit.op):
-            seen.gradients.setdefault(key, Moments()).add(_rows(visit.gradient, key[1]))
+    ends = {name: floats.real(outputs[name]) for name in results}
+    levels, halves = dict[str, float](), dict[tuple[Tensor, int], dict[str, Array]]()
+    for index, values in run(floats.inputs, [*real.values(), *ends.values()], samples):
+        for (op, role), x in ((key, values[t]) for key, t in real.items() if t in values):
+            _record(seen, (op, role), x, first[op])
+            if role in ("scores", "values") and len(seen.attended.get(op, ())) < _SCORE_SAMPLES:
+                if len(pair := halves.pop((op, index), {}) | {role: _by_head(x)[-1]}) == 1:
+                    halves[op, index] = pair
+                else:
+                    both = np.maximum(pair["scores"], 2 * MASKING), pair["values"]
+                    seen.attended.setdefault(op, []).append(both)
+        levels |= {k: levels.get(k, 0) + level(values[t]) for k, t in ends.items() if t in values}
+    seen.peaks |= {op: seen.peaks[first[op]] for op, role in wanted if role == "peaks"}
+    keys = {taps[key]: key for key in seen.moments if key[1] in ("input", "result")}
+    count = affordable(tapped.ops(), _GRADIENT_WORK, 2, _GRADIENT_SAMPLES)
+
+    def collect(visits: Iterator[Visit]) -> list[tuple[Key, Array]]:
+        return [(keys[each.op], each.gradient) for each in visits if each.op in keys]
+
+    for found in backward_passes(tapped, picked(samples, count, *Role), levels, collect, keys):
+        for (op, role), gradient in found:
+            moments = seen.gradients.setdefault((first[op], role), Moments())
+            seen.gradients.setdefault((op, role), moments).add(_rows(gradient, role))
     return seen
+
+
+def _start_moments(
+    seen: Observations, wanted: Mapping[Key, Tensor], first: Mapping[Tensor, Tensor]
+) -> None:
+    norms = [op for op, role in wanted if role == "input" and op.attrs["axes"] == (op.rank - 1,)]
+    if sum(op.shape[-1] ** 2 for op in norms if first[op] is op) > _MOMENT_ELEMENTS:
+        seen.notes.append(
+            f"The residual stream is not rotated, since the statistics of {len(norms)} norms of "
+            f"width {max(op.shape[-1] for op in norms):,} would take too much memory."
+        )
+        norms = []
+    for op, role in wanted:
+        if op in norms or role in ("queries", "keys", "values", "result"):
+            seen.moments[op, role] = seen.moments.setdefault((first[op], role), Moments())
 
 
 def _rows(x: Array, role: str) -> Array:
@@ -152,23 +192,13 @@ def _by_head(x: Array) -> Array:
     return x.reshape(-1, *(1, *x.shape)[-3:])
 
 
-def _record(seen: Observations, values: Mapping[tuple[Tensor, str], Array]) -> None:
-    for (op, role), x in values.items():
-        rows = None
-        if role == "peaks":
-            seen.peaks[op] = np.maximum(seen.peaks.get(op, 0), x.ravel())
-        elif role == "scores":
-            if len(kept := seen.attended.setdefault(op, [])) < _SCORE_SAMPLES:
-                kept.append(
-                    (np.maximum(_by_head(x)[-1], 2 * MASKING), _by_head(values[op, "values"])[-1])
-                )
-        elif role == "input":
-            axes = op.attrs["axes"]
-            sizes = x.std(axes) if op.attrs["centre"] else np.sqrt(np.square(x).mean(axes))
-            seen.sizes.setdefault(op, []).append(sizes.ravel())
-            if axes == (op.rank - 1,) and op.shape[-1] <= MAX_WIDTH:
-                rows = _rows(x, role)
-        elif x.shape[-1] <= MAX_WIDTH:
-            rows = _rows(x, role)
-        if rows is not None:
-            seen.moments.setdefault((op, role), Moments()).add(rows)
+def _record(seen: Observations, key: Key, x: Array, first: Tensor) -> None:
+    op, role = key
+    if role == "peaks":
+        seen.peaks[first] = np.maximum(seen.peaks.get(first, 0), x.ravel())
+    elif role == "input":
+        axes = op.attrs["axes"]
+        sizes = x.std(axes) if op.attrs["centre"] else np.sqrt(np.square(x).mean(axes))
+        seen.sizes.setdefault(op, []).append(sizes.ravel())
+    if key in seen.moments:
+        seen.moments[key].add(_rows(x, role))

@@ -45,20 +45,25 @@ def carriers(op: Tensor) -> list[Tensor] | None:
 def is_lookup(op: Tensor) -> bool:
     """Whether an op looks rows up in a constant."""
     table = op.inputs[0] if op.op == "gather" else None
-    return bool(table and table.is_constant and op.attrs["axis"] != table.rank - 1)
+    return bool(
+        table and table.is_constant and not table.is_shared and op.attrs["axis"] != table.rank - 1
+    )
 
 
 def is_dense(op: Tensor) -> bool:
-    return mixes_channels(op) and op.inputs[1].steps is None
+    """Whether an op has weights that can absorb a basis."""
+    return mixes_channels(op) and op.inputs[1].steps is None and not op.inputs[1].is_shared
 
 
 def is_used_by_weights(x: Tensor) -> bool:
+    """Whether x reaches nothing but weights, and meets no rows in another basis on the way."""
     return all(
         is_dense(op)
         or (
             op.op != "output"
             and carriers(op) == [x]
             and op.op not in ("add", "sub")
+            and not any(t.is_constant and t.shape[-1] > 1 for t in op.inputs)
             and is_used_by_weights(op)
         )
         for op in x.readers

@@ -1,9 +1,13 @@
 """Finding attention and feed-forward layers by what they compute."""
 
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from npubridge.ir.matching import is_pointwise_on_one_tensor, mixes_channels, private
+from npubridge.ir.ops import is_weighted
+from npubridge.ir.parameters import uses_by_parameter
 from npubridge.ir.program import Program
+from npubridge.ir.sets import DisjointSets
 from npubridge.ir.tensor import Tensor
 
 
@@ -61,3 +65,22 @@ def is_hidden(x: Tensor) -> bool:
         return mixes_channels(t) or (is_unary and follows_weights(t.inputs[0], depth - 1))
 
     return not mixes_channels(x) and x.rank > 0 and follows_weights(x, 4)
+
+
+def twins(program: Program, ops: Sequence[Tensor]) -> dict[Tensor, Tensor]:
+    """For each op, the first of its kind whose results go into the same weights."""
+    shared = (uses for uses in uses_by_parameter(program.ops()) if len(uses) > 1)
+    parameters = {op: uses[0] for uses in shared for op in uses}
+    sets, users = DisjointSets(len(ops)), dict[Hashable, int]()
+    for index, op in enumerate(ops if parameters else ()):
+        near = op.readers
+        for reader in near:
+            if reader in parameters:
+                kind = op.op, op.shape[-1], op.shape[-3:-2] if op.op == "matmul" else ()
+                sets.join((index, users.setdefault((kind, parameters[reader]), index)))
+            elif not is_weighted(reader) and reader.op not in ("normalize", "matmul"):
+                near += [each for each in reader.readers if each not in near]
+    first: dict[Tensor, Tensor] = {}
+    for index, op in enumerate(ops):
+        first.setdefault(op, ops[sets.find(index)])
+    return first

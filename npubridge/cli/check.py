@@ -17,15 +17,15 @@ def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -
 
 
 def _run(parsed: argparse.Namespace) -> int:
-    from npubridge.api import make_options
-    from npubridge.frontend.readers import read_model
+    from npubridge.api import make_jobs
     from npubridge.metadata.provenance import model_name
     from npubridge.pipeline.convert import predict
 
     arguments.require_distinct(arguments.given_files(parsed), parsed.report)
     arguments.load_plugins(parsed)
-    options = make_options(parsed.target, **arguments.model_keywords(parsed))
-    report = predict(read_model(parsed.model, options.hints), options)
+    report = predict(
+        make_jobs(graph=parsed.model, target=parsed.target, **arguments.model_keywords(parsed))
+    )
     report = replace(report, model=model_name(parsed.model))
     arguments.show(report, parsed.report, every_op=parsed.ops)
     return 0

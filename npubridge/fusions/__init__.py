@@ -1,6 +1,8 @@
 """Fusions: named rules that make a graph smaller and keep its results."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TypeVar
 
 from npubridge.errors import ConversionError
@@ -63,11 +65,26 @@ _OTHERS = (
     movement.drop_repeated_pin,
 )
 _REGISTERED: dict[str, Rule] = {}
+_WITHHELD: ContextVar[tuple[str, ...]] = ContextVar("withheld", default=())
 
 
 def in_force(built_in: Iterable[Rule]) -> list[Rule]:
-    """The built-in rules that no user's rule has replaced."""
-    return [each for each in built_in if each.name not in _REGISTERED]
+    """The built-in rules that no user's rule has replaced, and that are not withheld."""
+    return [each for each in built_in if each.name not in (*_REGISTERED, *_WITHHELD.get())]
+
+
+@contextmanager
+def withholding(name: str) -> Iterator[None]:
+    """Do without a built-in rule, which has changed the result of the model at hand."""
+    token = _WITHHELD.set((*_WITHHELD.get(), name))
+    try:
+        yield
+    finally:
+        _WITHHELD.reset(token)
+
+
+def is_withheld(name: str) -> bool:
+    return name in _WITHHELD.get()
 
 
 def registered() -> list[Rule]:

@@ -45,7 +45,7 @@ def affine_into_producer(b: Builder, op: Tensor) -> Tensor | None:
     if op.scheme and op.scheme.precision == "float32" and not producer.scheme:
         return None  # It would be rounded with the producer's result.
     if op.op == "mul":
-        return rows_scaled(b, producer, values)
+        return None if producer.inputs[1].is_shared else rows_scaled(b, producer, values)
     x, weight, bias = producer.inputs
     return b.like(producer, x, weight, b.constant(bias.value + values))
 
@@ -60,7 +60,12 @@ def matmul_add(b: Builder, op: Tensor) -> Tensor | None:
             x, weight, bias = product.inputs
             if (values := per_channel(addend.data)) is not None:
                 return b.like(product, x, weight, b.constant(bias.value + values))
-            if addend is x and x.shape == op.shape and weight.steps is None:
+            if (
+                addend is x
+                and x.shape == op.shape
+                and weight.steps is None
+                and not weight.is_shared
+            ):
                 identity = np.eye(weight.shape[0], dtype=np.float32)
                 return b.like(product, x, b.constant(weight.value + identity), bias)
         if not addend.is_constant and addend is not product and not op.attrs:
@@ -121,8 +126,8 @@ def affine_into_reader(b: Builder, op: Tensor) -> Tensor | None:
             return None
         x = b.add(x.inputs[0], values / factors)
     if factors is not None:
-        if weight.steps is not None and factors.size > 1:
-            return None  # would leave the source's grid
+        if weight.is_shared or (weight.steps is not None and factors.size > 1):
+            return None  # They would be stored twice, or leave the source's grid.
         scale = factors if factors.size == 1 else by_input_channel(op, factors)
         weight = b.mul(weight, scale)
     for mover in reversed(between):

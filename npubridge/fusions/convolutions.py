@@ -32,7 +32,7 @@ def conv_pointwise(b: Builder, second: Tensor) -> Tensor | None:
     if not private(first, "conv", "dense", "conv_transpose") or not is_pointwise(second):
         return None
     x, weight, bias = first.inputs
-    if weight.steps is not None or second.inputs[1].steps is not None:
+    if any(each.steps is not None or each.is_shared for each in (weight, second.inputs[1])):
         return None
     first_macs, second_macs = (SPECS[op.op].macs(op) for op in (first, second))
     if first_macs * groups(first) * second.shape[-1] > (first_macs + second_macs) * first.shape[-1]:

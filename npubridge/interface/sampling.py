@@ -2,37 +2,34 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from npubridge.errors import ConversionError
+from npubridge.execute.samples import Feed
 from npubridge.frontend.graph import Graph
 from npubridge.frontend.readers.tflite import TFLiteGraph
 from npubridge.fusions.masks import masks_by_input
+from npubridge.interface.module import Entry
 from npubridge.ir.interpret import interpret
 from npubridge.ir.program import Program
 from npubridge.ir.tensor import Array, Tensor
 from npubridge.options import Options
-from npubridge.quantize.taps import Feed
 from npubridge.report.text import counted
 from npubridge.samples.batches import peek
 from npubridge.samples.feeds import InputSpec, Samples, read_samples
 from npubridge.samples.shapes import glimpses, is_image_folder
 
-if TYPE_CHECKING:
-    from npubridge.pipeline.prepare import Prepared
-
 _ENOUGH_SAMPLES = 16
 _NOISE_FEEDS = 100  # for a model that reads nothing but noise
 
 
-def file_feeds(model: "Prepared", options: Options, samples: Samples) -> Iterator[Feed]:
-    """Real values in the file's layouts, in the order of its inputs."""
-    ports = model.inputs.values()
+def file_feeds(entry: Entry, samples: Samples) -> Iterator[Feed]:
+    """Real values in the file's layouts, under their names in the module."""
+    ports = entry.inputs.values()
     state = {port.name: port.state for port in ports if port.state}
-    feeds = source_feeds(model.source, model.graph, options, state, samples)
-    return ([port.to_file(feed[port.name]) for port in ports] for feed in feeds)
+    feeds = source_feeds(entry.source, entry.graph, entry.options, state, samples)
+    return ({entry.prefix + p.name: p.to_file(feed[p.name]) for p in ports} for feed in feeds)
 
 
 def source_feeds(
@@ -154,20 +151,23 @@ def _is_flat(values: Array) -> bool:
     return bool(np.allclose(values, values.flat[0], rtol=1e-6, atol=0))
 
 
-def sample_warnings(model: "Prepared", count: int, feeds: Sequence[Feed]) -> Iterator[str]:
+def sample_warnings(entry: Entry, count: int, feeds: Sequence[Feed]) -> Iterator[str]:
     """`count` feeds were read, of which these few were kept."""
-    count *= model.batch_size
+    count *= entry.batch_size
     if count < _ENOUGH_SAMPLES:
         yield f"Calibration had {counted(count, 'sample')}, too few for good ranges. Use about 100."
-    if len(feeds) > 1 and all(all(map(np.array_equal, feeds[0], feed)) for feed in feeds):
+    if len(feeds) > 1 and all(
+        np.array_equal(value, feed[name]) for name, value in feeds[0].items() for feed in feeds
+    ):
         yield "The calibration samples are all the same. Use about 100 different, real inputs."
-    masks = masks_by_input(model.source)
-    for index, port in enumerate(model.inputs.values()):
+    masks = masks_by_input(entry.source)
+    for port in entry.inputs.values():
+        name = entry.prefix + port.name
         is_data = port.source_dtype == "float32" and not port.state and port.name not in masks
         if (
             is_data
-            and feeds[0][index].size > 1
-            and all(_is_flat(port.from_file(feed[index])) for feed in feeds)
+            and feeds[0][name].size > 1
+            and all(_is_flat(port.from_file(feed[name])) for feed in feeds)
         ):
             yield (
                 f"Each calibration sample for {port.name!r} holds a single value throughout, so "
@@ -176,7 +176,7 @@ def sample_warnings(model: "Prepared", count: int, feeds: Sequence[Feed]) -> Ite
             )
         if not is_data or len(port.source_shape) != 4:
             continue
-        given = feeds[0][index]
+        given = feeds[0][name]
         if port.mean:
             pixels = given + port.pixel_offset
             if pixels.min() < -1 or pixels.max() > 256 or 0 < pixels.max() < 2:

@@ -19,7 +19,6 @@ from npubridge.ir.ops import is_move
 from npubridge.ir.program import Program
 from npubridge.ir.tensor import Tensor
 from npubridge.layout.boundary import Port
-from npubridge.metadata.standard import check_labels
 from npubridge.options import Options
 
 Ports = dict[str, Port]
@@ -37,6 +36,7 @@ def source_program(
     options = replace(options, state=graph.state | dict(options.state))
     cut = with_open_axes_fixed(graph, options, notes)
     source = translate(graph, cut, options.target.lineage, notes)
+    source = _with_shared_names(source, options.state)
     # A cut may leave out a state that the model declares.
     cut_off = [
         n for n, out in graph.state.items() if n not in source.inputs or out not in source.outputs
@@ -52,8 +52,16 @@ def source_program(
     source = _with_int32_ports(source, options)
     inputs, outputs = options.ports(source)
     inputs = _with_state(inputs, outputs, options)
-    check_labels(options, inputs, outputs)
     return source, inputs, outputs
+
+
+def _with_shared_names(source: Program, state: Mapping[str, str]) -> Program:
+    """A graph has one tensor for a name, so there the state "h": "h" comes out as "h_out"."""
+    outputs = source.outputs
+    names = {f"{n}_out": n for n, fed_by in state.items() if n == fed_by and n not in outputs}
+    if not names:
+        return source
+    return Program(source.inputs, {names.get(name, name): x for name, x in outputs.items()})
 
 
 def _with_tensor_names(graph: TFLiteGraph, options: Options) -> Options:

@@ -9,7 +9,8 @@ from npubridge.ir.bounds import bounds
 from npubridge.ir.builder import Builder
 from npubridge.ir.interpret import interpret
 from npubridge.ir.ops import evaluate
-from npubridge.ir.program import Program, upstream
+from npubridge.ir.parts import joined_parts
+from npubridge.ir.program import Program
 from npubridge.ir.shuffle import Factor, Shuffle
 from npubridge.ir.tensor import Array, Tensor
 
@@ -38,18 +39,15 @@ def split_outputs(
 ) -> tuple[Program, dict[str, list[str]]]:
     """The program with its outputs split, but for those in `kept`, and the new names by old."""
     joins = {
-        name: _joining_ops(output)
+        name: found
         for name, output in program.outputs.items()
-        if name not in kept
-        and output.dtype == "float32"
-        and any(op.op == "concat" for op in _joining_ops(output))
+        if name not in kept and (found := joined_parts(output))
     }
-    pieces = [t for ops in joins.values() for op in ops for t in op.inputs if not _joins(t)]
-    peaks = _peaks(program, pieces, feeds)
+    peaks = _peaks(program, [piece for pieces, _ in joins.values() for piece in pieces], feeds)
     outputs: dict[str, Tensor] = {}
     renamed: dict[str, list[str]] = {}
     for name, output in program.outputs.items():
-        axis, parts = _best_split(joins[name], peaks) if name in joins else (0, [])
+        axis, parts = _best_split(*joins[name], peaks) if name in joins else (0, [])
         if len(parts) < 2:
             outputs[name] = output
             continue
@@ -66,14 +64,6 @@ def split_outputs(
     return Program(program.inputs, outputs), renamed
 
 
-def _joins(tensor: Tensor) -> bool:
-    return tensor.op in ("view", "concat")
-
-
-def _joining_ops(output: Tensor) -> list[Tensor]:
-    return upstream([output], lambda tensor: not _joins(tensor))
-
-
 def _peaks(
     program: Program, pieces: Sequence[Tensor], feeds: Iterable[Mapping[str, Array]]
 ) -> dict[Tensor, float]:
@@ -85,13 +75,10 @@ def _peaks(
     return peaks
 
 
-def _best_split(ops: Sequence[Tensor], peaks: Mapping[Tensor, float]) -> tuple[int, list[_Part]]:
+def _best_split(
+    pieces: Sequence[Tensor], owner: Array, peaks: Mapping[Tensor, float]
+) -> tuple[int, list[_Part]]:
     """The axis along which the parts differ most. A detector's levels all hold the same mix."""
-    pieces = list(peaks)
-    owners = {piece: np.broadcast_to(np.int32(n), piece.shape) for n, piece in enumerate(pieces)}
-    for op in ops:
-        owners[op] = evaluate(op.op, [owners[t] for t in op.inputs], op.attrs, "int32")
-    owner = owners[ops[-1]]
     peak = np.array([peaks[piece] for piece in pieces])[owner]
     is_probability = np.array([_is_probability(piece) for piece in pieces])[owner]
     splits = []

@@ -87,7 +87,7 @@ class Emitter:
         operands = (*inputs, *op.inputs[len(inputs) :]) if op.op != "concat" else inputs
         made = self.op(op.op, *operands, **{**op.attrs, **attrs})
         if not made.is_constant:
-            made.sources, made.scheme = op.sources, op.scheme
+            made.sources, made.scheme, made.origin = op.sources, op.scheme, op.origin
         return made
 
     def view(self, x: Tensor, shuffle: Shuffle, shape: Sequence[int]) -> Tensor:
@@ -127,6 +127,8 @@ class Emitter:
                 "operations. Export it with its constants folded."
             )
         folded = tensor.constant(ops.evaluate(name, [t.value for t in inputs], attrs, dtype))
+        if inputs[0].is_shared and name == "view":
+            folded.attrs = inputs[0].attrs
         steps: list[Array] = [t.steps for t in inputs if t.steps is not None]
         if ops.SPECS[name].moves_only and len(steps) == len(inputs) and not attrs.get("value"):
             folded.steps = ops.evaluate(name, steps, attrs, "float32")

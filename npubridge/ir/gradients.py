@@ -23,15 +23,16 @@ def through_clamp(op: Tensor, result: Array, gradient: Array) -> Array:
     return np.asarray(gradient * ((low < result) & (result < high)))
 
 
+def has_gradient(name: str) -> bool:
+    return name in _RULES or SPECS[name].moves_only or SPECS[name].layout is Layout.ELEMENTWISE
+
+
 def backward(
     op: Tensor, index: int, inputs: Sequence[Array], result: Array, gradient: Array
 ) -> Array:
     """The gradient of one operand, from that of the result before its clamp."""
-    spec = SPECS[op.op]
-    if spec.layout is Layout.ELEMENTWISE:
-        function = _RULES.get(op.op, _elementwise)
-    else:
-        function = _RULES.get(op.op, _moved if spec.moves_only else _opaque)
+    assert has_gradient(op.op), f"{op} has no rule for its gradient"
+    function = _RULES.get(op.op, _moved if SPECS[op.op].moves_only else _elementwise)
     with np.errstate(all="ignore"):
         found = function(op, index, inputs, result, gradient)
     shape = inputs[index].shape
@@ -63,12 +64,30 @@ def _moved(op: Tensor, index: int, xs: Sequence[Array], y: Array, g: Array) -> A
     return np.bincount(places, g.ravel(), size + 1)[1:].reshape(xs[index].shape).astype(np.float32)
 
 
-def _opaque(op: Tensor, index: int, xs: Sequence[Array], y: Array, g: Array) -> Array:
-    """An op without a rule is taken to pass its relative error on."""
-    level = math.sqrt(
-        np.square(g).sum() * np.square(y).mean() / (np.square(xs[index]).sum() + 1e-30)
-    )
-    return np.float32(level) * np.random.default_rng(0).standard_normal(xs[index].shape, np.float32)
+def _product(op: Tensor, index: int, xs: Sequence[Array], y: Array, g: Array) -> Array:
+    """The product of the other factors, which a zero among them must not turn into 0 / 0."""
+    is_zero = xs[0] == 0
+    factors, axes = np.where(is_zero, 1, xs[0]), op.attrs["axes"]
+    others_are_nonzero = is_zero.sum(axes, keepdims=True) == is_zero
+    return np.asarray(g * factors.prod(axes, keepdims=True) / factors * others_are_nonzero)
+
+
+def _cumsum(op: Tensor, index: int, xs: Sequence[Array], y: Array, g: Array) -> Array:
+    axis = op.attrs["axis"]
+    return np.flip(np.flip(g, axis).cumsum(axis), axis)
+
+
+def _top_values(op: Tensor, index: int, xs: Sequence[Array], y: Array, g: Array) -> Array:
+    sent = np.zeros_like(xs[0])
+    np.put_along_axis(sent, evaluate("top_indices", xs, op.attrs, "int64"), g, -1)
+    return sent
+
+
+def _gelu(op: Tensor, index: int, xs: Sequence[Array], y: Array, g: Array) -> Array:
+    """That of the tanh form, which is within 0.001 of the other and far quicker."""
+    rate, square = math.sqrt(8 / math.pi), xs[0] * xs[0] * 0.044715
+    gate = 1 / (1 + np.exp(xs[0] * (1 + square) * -rate))
+    return np.asarray(g * gate * (1 + xs[0] * (1 - gate) * (1 + 3 * square) * rate))
 
 
 def _concat(op: Tensor, index: int, xs: Sequence[Array], y: Array, g: Array) -> Array:
@@ -155,6 +174,13 @@ _RULES: dict[str, Backward] = {
     "blend": lambda op, index, xs, y, g: g * (xs[2] if index else ~xs[2]),
     "sum": lambda op, index, xs, y, g: g,
     "mean": lambda op, index, xs, y, g: g * np.float32(y.size / xs[0].size),
+    "prod": _product,
+    "cumsum": _cumsum,
+    "top_values": _top_values,
+    "gelu": _gelu,
+    "hard_swish": lambda op, index, xs, y, g: (
+        g * np.where(np.abs(xs[0]) < 3, xs[0] / 3 + np.float32(0.5), xs[0] > 0)
+    ),
     "max": _extreme,
     "min": _extreme,
     "softmax": lambda op, index, xs, y, g: y * (g - (g * y).sum(-1, keepdims=True)),

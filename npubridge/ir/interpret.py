@@ -1,13 +1,15 @@
 """Running a float program with numpy."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
 from npubridge.ir.ops import SPECS, evaluate
 from npubridge.ir.program import Program
 from npubridge.ir.tensor import Array, Tensor
+
+_MACS_AN_ELEMENT, _MACS_AN_OP = 50, 10**5
 
 
 def interpret(program: Program, feed: Mapping[str, Array]) -> dict[str, Array]:
@@ -29,6 +31,11 @@ def interpret(program: Program, feed: Mapping[str, Array]) -> dict[str, Array]:
     return {name: value(tensor) for name, tensor in program.outputs.items()}
 
 
-def work(program: Program) -> int:
-    """About how long numpy needs for one run, in multiply-accumulates."""
-    return sum(SPECS[op.op].macs(op) + 50 * op.size + 10**5 for op in program.ops()) + 1
+def work(ops: Iterable[Tensor]) -> int:
+    """About how long the host needs to run these ops once, in multiply-accumulates."""
+    return sum(SPECS[op.op].macs(op) + _MACS_AN_ELEMENT * op.size + _MACS_AN_OP for op in ops) + 1
+
+
+def affordable(ops: Iterable[Tensor], budget: float, least: int, most: int) -> int:
+    """How many runs of these ops so many multiply-accumulates pay for."""
+    return int(min(most, max(least, budget / work(ops))))

@@ -1,7 +1,7 @@
 """The identity of weights: equal arrays are one parameter, whatever ops or signatures use them."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import numpy as np
 
@@ -59,3 +59,25 @@ def keep_one_copy(program: Program) -> None:
     for first, *others in uses_by_parameter(program.ops()):
         for weight in map(weights_of, others):
             weight.data = weights_of(first).value.reshape(weight.shape)
+
+
+def mark_unlike_uses(program: Program) -> None:
+    """Mark the weights into which fusions would fold one thing here and another there."""
+    arrays = Arrays()
+
+    def affines(x: Tensor, step: Callable[[Tensor], Sequence[Tensor]]) -> tuple[int, ...]:
+        found = []
+        while len(near := step(x)) == 1 and near[0].op in ("view", "add", "mul"):
+            x = near[0]
+            if x.op != "view" and not x.inputs[1].is_constant:
+                break
+            found += [arrays.number(x.inputs[1].value)] if x.op == "mul" else []
+        return tuple(found)
+
+    def surroundings(op: Tensor) -> Hashable:
+        return is_table(op), affines(op, lambda x: x.operands), affines(op, lambda x: x.readers)
+
+    for uses in uses_by_parameter(program.ops()):
+        if uses[1:] and len(set(map(surroundings, uses))) > 1:
+            for op in uses:
+                weights_of(op).attrs = {"shared": True}

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 
-from npubridge.ir.tensor import Tensor
+from npubridge.ir.tensor import Tensor, is_linked, link, redirect, release, unlink
 
 # Bounds the cost of folding a very long chain into one op.
 _MAX_SOURCES = 256
@@ -46,10 +46,7 @@ class Program:
             name: Tensor("output", tensor.shape, tensor.dtype, (tensor,), {"name": name})
             for name, tensor in outputs.items()
         }
-        tensors = upstream([*self.inputs.values(), *self._sinks.values()])
-        for tensor in tensors:
-            tensor._readers = None
-        self._adopt(tensors)
+        self.relinked()
 
     @property
     def outputs(self) -> dict[str, Tensor]:
@@ -59,12 +56,20 @@ class Program:
         """Inputs and ops, in an order in which they can run."""
         return upstream([*self.inputs.values(), *self.outputs.values()], lambda t: t.is_constant)
 
-    def ops(self) -> list[Tensor]:
-        return [tensor for tensor in self.tensors() if is_op(tensor)]
+    def ops(self, inputs: Iterable[str] | None = None) -> list[Tensor]:
+        """All ops, or those that follow from some inputs, such as one signature's."""
+        ops = [tensor for tensor in self.tensors() if is_op(tensor)]
+        if inputs is None:
+            return ops
+        reached = {self.inputs[name] for name in inputs}
+        for op in ops:
+            if not reached.isdisjoint(op.inputs):
+                reached.add(op)
+        return [op for op in ops if op in reached]
 
     @staticmethod
     def holds(tensor: Tensor) -> bool:
-        return tensor._readers is not None
+        return is_linked(tensor)
 
     def replace(self, old: Tensor, new: Tensor) -> list[Tensor]:
         """Make all readers of `old` read `new`, and return the ops that this brings in.
@@ -73,15 +78,13 @@ class Program:
         """
         readers, new.headroom = old.readers, max(old.headroom, new.headroom)
         added = upstream([new], self.holds)
-        self._adopt(added)
+        link(added)
         for reader in readers:
-            reader.inputs = tuple(new if tensor is old else tensor for tensor in reader.inputs)
-            assert old._readers is not None
-            assert new._readers is not None
-            del old._readers[reader]
-            new._readers[reader] = None
+            redirect(reader, old, new)
         added = [tensor for tensor in added if is_op(tensor)]
-        dead = joined_sources(reversed(self._release(old)))
+        for tensor in added:
+            tensor.origin = old.origin if tensor.origin is None else tensor.origin
+        dead = joined_sources(reversed(release(old)))
         claimed = set(joined_sources(added))
         orphans = tuple(name for name in dead if name not in claimed)
         heirs = [tensor for tensor in added if not tensor.sources] or added[-1:]
@@ -105,32 +108,9 @@ class Program:
 
     def relinked(self) -> "Program":
         """The program itself, after some of its ops were given other inputs in place."""
-        self._adopt(upstream([*self.inputs.values(), *self._sinks.values()]))
+        link(upstream([*self.inputs.values(), *self._sinks.values()]))
         return self
 
     def dismantle(self) -> None:
         """Drop the links back to readers, whose cycles would keep the weights in memory."""
-        for tensor in upstream([*self.inputs.values(), *self.outputs.values()]):
-            tensor._readers = None
-
-    @staticmethod
-    def _adopt(tensors: list[Tensor]) -> None:
-        for tensor in tensors:
-            tensor._readers = {}
-            for operand in tensor.inputs:
-                assert operand._readers is not None
-                operand._readers[tensor] = None
-
-    @staticmethod
-    def _release(tensor: Tensor) -> list[Tensor]:
-        dead, pending = [], [tensor]
-        while pending:
-            tensor = pending.pop()
-            if tensor._readers == {} and tensor.op != "input":
-                tensor._readers = None
-                dead.append(tensor)
-                for operand in dict.fromkeys(tensor.inputs):
-                    assert operand._readers is not None
-                    del operand._readers[tensor]
-                    pending.append(operand)
-        return dead
+        unlink(upstream([*self.inputs.values(), *self.outputs.values()]))

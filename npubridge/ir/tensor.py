@@ -1,6 +1,7 @@
 """Tensors. Each is also the op that computes it, so a graph is a web of tensors."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,8 +34,10 @@ class Quant:
         return (low - self.zero) * self.scale, (high - self.zero) * self.scale
 
     def encode(self, real: Array) -> Array:
-        quantized = np.rint(np.asarray(real) / np.float32(self.scale)) + self.zero
-        return np.asarray(np.clip(quantized, *QUANTIZED[self.dtype]), self.dtype)
+        steps = np.asarray(np.asarray(real) / np.float32(self.scale))
+        np.rint(steps, out=steps)
+        steps += self.zero
+        return steps.clip(*QUANTIZED[self.dtype], out=steps).astype(self.dtype)
 
     def decode(self, quantized: Array) -> Array:
         return np.asarray((quantized.astype(np.float32) - self.zero) * np.float32(self.scale))
@@ -53,7 +56,7 @@ class Quant:
 
 @dataclass(frozen=True, eq=False)
 class Scheme:
-    """The precision planned for an op. The ops that it is lowered to share the same object."""
+    """The precision planned for an op, and for the ops that it is lowered to."""
 
     precision: str
 
@@ -78,6 +81,7 @@ class Tensor:
     scheme: Scheme | None = None  # None: the conversion's default
     # A multiple of the calibrated range, for a value that rounding before it can enlarge.
     headroom: float = 1.0
+    origin: int | None = None  # of a lowered op: the position of the op that it was made from
 
     @property
     def rank(self) -> int:
@@ -90,6 +94,11 @@ class Tensor:
     @property
     def is_constant(self) -> bool:
         return self.data is not None
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether these are weights with unlike uses, which folding anything into would part."""
+        return "shared" in self.attrs
 
     @property
     def value(self) -> Array:
@@ -122,6 +131,48 @@ class Tensor:
 
     def __repr__(self) -> str:
         return f"<{self.op} {self.dtype}{list(self.shape)} {self.label}>"
+
+
+def link(tensors: Iterable[Tensor]) -> None:
+    """Record who reads these tensors. Each must come after its inputs, unless they are linked."""
+    for tensor in tensors:
+        tensor._readers = {}
+        for operand in tensor.inputs:
+            _readers_of(operand)[tensor] = None
+
+
+def unlink(tensors: Iterable[Tensor]) -> None:
+    for tensor in tensors:
+        tensor._readers = None
+
+
+def is_linked(tensor: Tensor) -> bool:
+    return tensor._readers is not None
+
+
+def redirect(reader: Tensor, old: Tensor, new: Tensor) -> None:
+    reader.inputs = tuple(new if tensor is old else tensor for tensor in reader.inputs)
+    del _readers_of(old)[reader]
+    _readers_of(new)[reader] = None
+
+
+def release(tensor: Tensor) -> list[Tensor]:
+    """Unlink the tensor if nothing reads it, and all that only it read. Returns those."""
+    dead, pending = [], [tensor]
+    while pending:
+        tensor = pending.pop()
+        if tensor._readers == {} and tensor.op != "input":
+            tensor._readers = None
+            dead.append(tensor)
+            for operand in dict.fromkeys(tensor.inputs):
+                del _readers_of(operand)[tensor]
+                pending.append(operand)
+    return dead
+
+
+def _readers_of(tensor: Tensor) -> dict[Tensor, None]:
+    assert tensor._readers is not None
+    return tensor._readers
 
 
 def constant(data: Array, quant: Quant | None = None) -> Tensor:

@@ -22,6 +22,8 @@ from npubridge.samples.feeds import Samples
 from npubridge.targets.target import PRECISIONS, PRESETS, Target
 
 EFFORTS = ("fast", "balanced", "best")
+# From the outputs of the file and of the float model for one sample, by name: higher is better.
+Metric = Callable[[dict[str, Array], dict[str, Array]], float]
 _LAYOUTS = ("source", "nhwc")
 _DTYPES = ("float32", "float16", "int8", "uint8", "int16", "int32")
 
@@ -50,6 +52,9 @@ class Options:
     sram_budget: int | None = None  # bytes
     state: Mapping[str, str] = field(default_factory=dict)
     split_outputs: bool = False
+    metric: Metric | None = None
+    min_metric: float | None = None
+    cache_dir: str | os.PathLike[str] | None = None
     # The start of the calibration samples, which can be read again and again.
     first_samples: Samples | None = None
 
@@ -76,7 +81,7 @@ class Options:
             )
         if self.std is not None and not all(self.std):
             raise ConversionError("`std` holds a zero. Give the divisor of each channel.")
-        for argument in ("min_subgraph_size", "mixed_precision_db", "min_snr_db"):
+        for argument in ("min_subgraph_size", "mixed_precision_db", "min_snr_db", "min_metric"):
             value = getattr(self, argument)
             is_unset = value is None and argument != "min_subgraph_size"
             if not is_unset and not (isinstance(value, Real) and math.isfinite(value)):
@@ -88,6 +93,15 @@ class Options:
             )
         if both := [name for name in self.state if name in self.cut.constants]:
             raise ConversionError(f"both `state` and `constants` name {both}. Choose one.")
+        if self.metric is not None and not callable(self.metric):
+            raise ConversionError(
+                "`metric` must be a function of the file's outputs and the float model's, as in "
+                'lambda got, wanted: -abs(got["y"] - wanted["y"]).mean().'
+            )
+        if self.min_metric is not None and self.metric is None:
+            raise ConversionError("`min_metric` needs `metric`. For dB, use `min_snr_db`.")
+        if not isinstance(self.cache_dir, str | os.PathLike | None):
+            raise ConversionError(f"`cache_dir` must be a folder's path, not {self.cache_dir!r}.")
         if not callable(self.progress):
             raise ConversionError("`progress` must be a function that takes a line, such as print.")
 

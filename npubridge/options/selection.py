@@ -52,13 +52,13 @@ class Selector:
                 f"Choose from {sorted(runs)} in `op_precision`."
             )
 
-    def apply(self, program: Program, options: Options, *, lowered: bool = False) -> None:
+    def apply(self, ops: Iterable[Tensor], options: Options, *, lowered: bool = False) -> None:
         """Give the chosen ops their schemes. The last pattern that matches wins, then keep_float.
 
         Once the program is lowered, only TFLite's op names can match anything new.
         """
         given = [*options.op_precision.items(), *((each, FLOAT) for each in options.keep_float)]
-        for op in program.ops() if given else ():
+        for op in ops if given else ():
             if op.op == "pin" or op.scheme is _COORDINATES:
                 continue
             operator = encode(op).name if lowered or op.op in _NAMED_EARLY else ""

@@ -1,153 +1,134 @@
 """The steps of a conversion, in order."""
 
 import tempfile
+from collections.abc import Sequence
 from dataclasses import replace
 
 from threadpoolctl import threadpool_limits
 
+from npubridge import fusions, progress
 from npubridge.errors import ConversionError
-from npubridge.frontend.graph import Graph
-from npubridge.interface.sampling import file_feeds, sample_warnings
-from npubridge.ir.tensor import Tensor
+from npubridge.execute.samples import Sample, SampleFile, assign_roles, by_signature, stored
+from npubridge.interface.module import Entry, Module
+from npubridge.interface.padding import padded_samples
+from npubridge.interface.sampling import file_feeds
 from npubridge.metadata.own import serialize
-from npubridge.options import Options
-from npubridge.pipeline import recipes
-from npubridge.pipeline.prepare import prepare
-from npubridge.pipeline.recipes import Decision
-from npubridge.quantize.calibrate import Sample
-from npubridge.quantize.measure import layer_errors
-from npubridge.quantize.ranges import demands
-from npubridge.quantize.realize import QuantizedGraph
-from npubridge.quantize.store import Store
-from npubridge.report import Report
-from npubridge.report.data import RuleEntry, Step
+from npubridge.options.signatures import in_signature
+from npubridge.pipeline.prepare import Job, prepare, translated
+from npubridge.pipeline.suspects import faulty_rule
+from npubridge.quantize.graph import QuantizedGraph
+from npubridge.report import Report, joined
+from npubridge.report.data import Provenance
 from npubridge.result import Result
-from npubridge.samples.feeds import Samples
+from npubridge.samples.feeds import is_random
 from npubridge.targets.finishing import finished
-from npubridge.verify.advice import poor_outputs
-from npubridge.verify.outputs import measured_outputs, over_sequence
+from npubridge.tflite.model import FileModel
+from npubridge.tune.search import Outcome, search
+from npubridge.tune.unsampled import from_source_scales, with_stand_ins
+from npubridge.verify.findings import Written, enforce_floors, findings, tests_for
 from npubridge.verify.placement import placement_report, with_vela_memory
-from npubridge.verify.reference import by_source, made_up_feed, references, rule_errors
 
-_LAYER_SAMPLES = {"fast": 1, "balanced": 2, "best": 8}
-_INSPECTED_FEEDS = 8
 _SAMPLES_IN_MEMORY = 2**22  # bytes
-_TOO_GOOD_DB = 100.0  # for rounded weights; only an input that misses them gives this
 
 
-def predict(graph: Graph, options: Options) -> Report:
+def predict(jobs: Sequence[Job]) -> Report:
     """Where each op would run, without samples and without a file."""
-    model = prepare(graph, options)
-    typed = QuantizedGraph(model.program, recipes.with_stand_ins(model, options), model.inputs)
-    file = finished(typed.model(model.outputs), options.target)
-    report = placement_report(model, options, file, {})
-    inputs, outputs = (
-        tuple(replace(port, scale=None, zero_point=None) for port in side)
-        for side in (report.inputs, report.outputs)
-    )
-    return replace(report, inputs=inputs, outputs=outputs)
+    module = prepare(translated(jobs))
+    outcome, parts = with_stand_ins(module), {}
+    for entry, file in zip(module.entries, _files(module, outcome)[1], strict=True):
+        report = placement_report(entry, outcome.form, file, {})
+        inputs, outputs = (
+            tuple(replace(port, scale=None, zero_point=None) for port in side)
+            for side in (report.inputs, report.outputs)
+        )
+        notes = (*report.notes, *module.notes)
+        parts[entry.key or ""] = replace(report, inputs=inputs, outputs=outputs, notes=notes)
+    return joined(parts)
 
 
-def convert(graph: Graph, options: Options, samples: Samples | None) -> Result:
-    # The matrices are small: more threads only wait for each other, for long on a busy machine.
-    with threadpool_limits(1):
-        return _converted(graph, options, samples)
-
-
-def _converted(graph: Graph, options: Options, samples: Samples | None) -> Result:
-    model = prepare(graph, options)
-    if samples is None:
-        return _written(recipes.from_source_scales(model, options), options, None)
-    with tempfile.SpooledTemporaryFile(_SAMPLES_IN_MEMORY) as file:
-        store = Store.of(file_feeds(model, options, samples), file, len(model.inputs))
-        decision = recipes.from_samples(model, options, store)
-        if isinstance(samples, str) and samples == "random":
-            decision.warnings.append(
-                "Calibration was random, so the file is for timing only. Do not ship it."
-            )
-        elif model.kernels.quantized:
-            few = list(store.some(_INSPECTED_FEEDS, _INSPECTED_FEEDS // 4))
-            decision.warnings += sample_warnings(model, len(store), few)
-        del model
-        return _written(decision, options, store)
-
-
-def _written(decision: Decision, options: Options, store: Store | None) -> Result:
-    options.progress("Writing and verifying")
-    model, found = decision.model, decision.calibration
-    checks = references(model, found.checks) if found else [_made_up_sample(decision)]
-    typed = QuantizedGraph(model.program, decision.recipe, model.inputs)
-    file = finished(typed.model(model.outputs), options.target)
-    report = placement_report(model, options, file, _layer_errors(decision, typed, checks, options))
-    content = serialize(model, options, file)
-    outputs = measured_outputs(decision, content, file, report, checks)
-    checked, notes = (
-        len(checks) if store and store.held_out else 0,
-        [*report.notes, *decision.notes],
-    )
-    if store and any(port.state for port in model.inputs.values()):
-        outputs, checked = over_sequence(decision, content, report, store)
-        notes.append(f"The error is that of {checked} frames in a row, on the file's own state.")
-    elif not store:
-        notes.append("With no samples given, the error is measured on one random input.")
-        if options.precision in ("float16", "dynamic"):
-            outputs = tuple(
-                replace(p, snr_db=None, max_error=None) if (p.snr_db or 0) > _TOO_GOOD_DB else p
-                for p in outputs
-            )
-    elif not checked:
-        notes.append("With one sample given, the error is measured on what set the ranges.")
-    by_rule = {rule.name: round(db, 1) for rule, db in rule_errors(model, checks[0]).items()}
-
-    def measured(entries: tuple[RuleEntry, ...]) -> tuple[RuleEntry, ...]:
-        return tuple(replace(each, snr_db=by_rule.get(each.name)) for each in entries)
-
-    report = replace(
-        report,
-        file_bytes=len(content),
-        outputs=outputs,
-        fusions=measured(report.fusions),
-        rewrites=measured(report.rewrites),
-        steps=tuple(Step(each.name, each.gain_db, each.kept) for each in decision.steps),
-        calibration_samples=len(store or ()),
-        checked_samples=checked,
-        notes=tuple(notes),
-    )
-    if options.min_snr_db is not None and (
-        failure := poor_outputs(model, options, report, options.min_snr_db)
+def convert(jobs: Sequence[Job], origin: Provenance | None = None) -> Result:
+    # Work is spread over the cores by sample, which gives the same bytes on any number of them.
+    with (
+        threadpool_limits(1),
+        progress.reporting(jobs[0].options.progress),
+        tempfile.SpooledTemporaryFile(_SAMPLES_IN_MEMORY) as file,
     ):
-        raise ConversionError(failure)
-    poor = poor_outputs(model, options, report, options.mixed_precision_db)
-    report = replace(report, warnings=(*report.warnings, *decision.warnings, *filter(None, [poor])))
-    for program in (model.program, model.whole):
+        entries = translated(jobs)
+        return _converted(entries, jobs, _read(entries, jobs, SampleFile(file)), origin, [])
+
+
+def _read(entries: Sequence[Entry], jobs: Sequence[Job], file: SampleFile) -> list[Sample]:
+    if lacking := [job.key for job in jobs if job.samples is None]:
+        if len(lacking) < len(jobs):
+            raise ConversionError(
+                f"the signatures {lacking} have no `calibration`, but others have. Give samples "
+                "for each, or for none."
+            )
+        return []
+    progress.stage("Reading the samples")
+    samples = []
+    for entry, job in zip(entries, jobs, strict=True):
+        assert job.samples is not None
+        with in_signature(job.key):
+            own = stored(file_feeds(entry, job.samples), file, entry.prefix)
+        assign_roles(own)
+        samples += own
+    return samples
+
+
+def _converted(
+    entries: tuple[Entry, ...],
+    jobs: Sequence[Job],
+    samples: list[Sample],
+    origin: Provenance | None,
+    notes: list[str],
+) -> Result:
+    progress.span(0.05, 0.1)
+    module, given = prepare(entries), by_signature(samples)
+    module.notes.extend(notes)
+    extended = [
+        sample
+        for own in given.values()
+        for sample in (
+            *own,
+            *(
+                padded_samples(module.program, own, module.notes)
+                if module.kernels.quantized
+                else ()
+            ),
+        )
+    ]
+    outcome = search(module, extended) if samples else from_source_scales(module)
+    progress.span(0.88, 1.0)
+    progress.stage("Writing and verifying")
+    tests = [tests_for(entry, outcome) for entry in entries]
+    for entry, (own, agrees) in zip(entries, tests, strict=True):
+        if not agrees and (name := faulty_rule(module, entry, *own[0])):
+            with fusions.withholding(name):
+                note = f"The rewrite {name!r} is left out, since it changed the float result."
+                return _converted(entries, jobs, samples, origin, [*notes, note])
+    typed, files = _files(module, outcome)
+    content = serialize(module, files, origin)
+    parts = {
+        entry.key or "": findings(
+            module,
+            entry,
+            outcome,
+            Written(typed, file, content),
+            own,
+            given.get(entry.prefix, []),
+            is_random(job.samples),
+        )
+        for entry, job, file, (own, _) in zip(entries, jobs, files, tests, strict=True)
+    }
+    report = joined(parts, file_bytes=len(content), provenance=origin)
+    enforce_floors(module, outcome.form, list(parts.values()), report)
+    for program in (module.program, outcome.form.fused, outcome.form.program):
         program.dismantle()
-    return Result(content, with_vela_memory(report, content, options))
+    return Result(content, with_vela_memory(report, content, module.options))
 
 
-def _layer_errors(
-    decision: Decision, typed: QuantizedGraph, checks: list[Sample], options: Options
-) -> dict[Tensor, tuple[float, float]]:
-    if not decision.model.kernels.quantized:
-        return {}
-    program, recipe, found = decision.model.program, decision.recipe, decision.calibration
-    demand = demands(program, recipe.types, found.seen if found else None)
-    feeds = [sample.feed for sample in checks[: _LAYER_SAMPLES[options.effort]]]
-    errors = layer_errors(
-        QuantizedGraph(program, recipe, decision.model.inputs, simulate=True), feeds, demand
-    )
-    return {typed.typed[op]: each for op, each in errors.items()}
-
-
-def _made_up_sample(decision: Decision) -> Sample:
-    model, known = decision.model, decision.recipe.ranges
-    inputs = model.program.inputs.values()
-    given = {t: known[t] for t in inputs if t in known and _has_source_scale(t)}
-    noise = zip(model.inputs.values(), made_up_feed(model.program, given), strict=True)
-    return by_source(model, [x.round() if port.mean else x for port, x in noise])
-
-
-def _has_source_scale(tensor: Tensor) -> bool:
-    return any(
-        reader.op == "pin" or (reader.op == "transpose" and _has_source_scale(reader))
-        for reader in tensor.readers
-    )
+def _files(module: Module, outcome: Outcome) -> tuple[QuantizedGraph, list[FileModel]]:
+    typed = QuantizedGraph(outcome.form.program, outcome.recipe, module.inputs)
+    files = (typed.model(each.inputs, each.outputs, each.prefix) for each in module.entries)
+    return typed, [finished(file, module.options.target) for file in files]

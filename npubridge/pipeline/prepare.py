@@ -1,69 +1,69 @@
-"""From a source graph to the float program that the file will mirror, op for op."""
+"""From the source graphs to one fused float program."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from npubridge import fusions
+from npubridge import fusions, progress
 from npubridge.balance.stream import rotate_freely
-from npubridge.frontend.graph import Graph, Node
+from npubridge.frontend.graph import Graph
+from npubridge.interface.module import Entry, Module, check_shared_states
 from npubridge.interface.source import source_program
+from npubridge.ir.parameters import keep_one_copy, mark_unlike_uses
 from npubridge.ir.program import Program
 from npubridge.ir.rewrite import Journal, rewrite
-from npubridge.layout.assign import assign_layouts
-from npubridge.layout.boundary import Port, apply_layouts
+from npubridge.ir.tensor import Tensor
+from npubridge.layout.boundary import apply_layouts
+from npubridge.metadata.standard import check_labels
 from npubridge.options import Options
 from npubridge.options.selection import Selector, keep_coordinates_exact
+from npubridge.options.signatures import in_signature
 from npubridge.quantize.precision import keeps_source_weights
+from npubridge.samples.feeds import Samples
 from npubridge.targets.kernels import Kernels
-from npubridge.targets.legalize import for_integer_ops, legalize
+from npubridge.targets.legalize import for_integer_ops
+from npubridge.tune.forms import laid_out
 
-_LAYOUT_ROUNDS = 2
+FREE_ROTATION = "rotation of the residual stream"
 
 
 @dataclass(frozen=True)
-class Prepared:
-    source: Program  # as translated, which no rule has touched
-    whole: Program  # fused and laid out, with norms and attention not yet taken apart
-    program: Program  # lowered
-    inputs: dict[str, Port]
-    outputs: dict[str, Port]
-    kernels: Kernels
-    nodes: dict[str, Node]
-    fusions: Journal
-    rewrites: Journal
-    notes: list[str]
+class Job:
+    """What was asked for one signature."""
+
     graph: Graph
-    whole_fusions: Journal  # those that made `whole`
-    is_rebalanced: bool = False
-
-    @property
-    def batch_size(self) -> int:
-        return min((port.source_shape[:1] or (1,))[0] for port in self.inputs.values())
-
-    def selects(self, wanted: Collection[str], sources: Sequence[str], operator: str) -> bool:
-        """Whether some patterns mean an operator."""
-        return Selector(self.nodes).selects(wanted, sources, operator)
+    options: Options
+    samples: Samples | None = None
+    key: str | None = None
 
 
-def prepare(graph: Graph, options: Options) -> Prepared:
-    notes: list[str] = []
-    source, inputs, outputs = source_program(graph, options, notes)
-    nodes = {node.name: node for node in graph.nodes}
-    selector = Selector(nodes)
-    selector.check(options)
-    program = apply_layouts(source.copy()[0], inputs, outputs)
-    source.dismantle()
+def translated(jobs: Sequence[Job]) -> tuple[Entry, ...]:
+    entries = []
+    for job in jobs:
+        notes, prefix = list[str](), f"{job.key}/" if jobs[1:] else ""
+        with in_signature(job.key):
+            source, inputs, outputs = source_program(job.graph, job.options, notes)
+            check_labels(job.options, inputs, outputs)
+        entries.append(
+            Entry(job.key, prefix, job.graph, job.options, source, inputs, outputs, notes)
+        )
+    check_shared_states(entries)
+    nodes = {name: node for entry in entries for name, node in entry.nodes.items()}
+    Selector(nodes).check(jobs[0].options)
+    return tuple(entries)
 
-    options.progress("Fusing ops and assigning layouts")
-    fused = Journal()
-    if Kernels(options.target, options.precision, options.op_precision.values()).quantized:
+
+def prepare(entries: tuple[Entry, ...]) -> Module:
+    progress.stage("Fusing ops and assigning layouts")
+    options, program = entries[0].options, _side_by_side(entries)
+    fused, notes, others = Journal(), list[str](), options.op_precision.values()
+    mark_unlike_uses(program)
+    if Kernels(options.target, options.precision, others).quantized:
         keep_coordinates_exact(program)
     for rules in (fusions.patterns(), fusions.fusions(), fusions.in_force(fusions.WINDOWS)):
         rewrite(program, rules, fused)
-    kernels = Kernels(
-        options.target, _precision(program, options, notes), options.op_precision.values()
-    )
-    selector.apply(program, options)
+    kernels = Kernels(options.target, _precision(program, options, notes), others)
+    for entry in entries:
+        entry.selector.apply(entry.ops(program), options)
     if kernels.quantized:
         rules = [for_integer_ops(each, kernels) for each in fusions.in_force(fusions.FOR_INTEGERS)]
         before = fused.counts.total()
@@ -72,35 +72,30 @@ def prepare(graph: Graph, options: Options) -> Prepared:
         if fused.counts.total() > before:
             rewrite(program, fusions.fusions(), fused)
     program = laid_out(program, fused)
-    if options.precision == "dynamic" and not kernels.quantized and rotate_freely(program):
+    keep_one_copy(program)
+    if may_rotate_freely(kernels) and rotate_freely(program):
         rewrite(program, fusions.fusions(), fused)
         notes.append(
             "The residual stream is rotated, which spreads its outliers over all channels."
         )
-    model = Prepared(
-        source, program, program, inputs, outputs, kernels, nodes, fused, fused, notes, graph, fused
-    )
-    return lowered(model, program, options)
+    return Module(entries, options, program, kernels, fused, notes)
 
 
-def laid_out(program: Program, journal: Journal) -> Program:
-    # Folding a shuffle into weights can open a better layout, and the other way round.
-    for _ in range(_LAYOUT_ROUNDS):
-        if any(op.op == "view" and op.attrs["shuffle"].moves for op in program.ops()):
-            program = assign_layouts(program)
-            rewrite(program, fusions.fusions(), journal)
-    return program
+def may_rotate_freely(kernels: Kernels) -> bool:
+    is_dynamic = kernels.precision == "dynamic" and not kernels.quantized
+    return is_dynamic and not fusions.is_withheld(FREE_ROTATION)
 
 
-def lowered(model: Prepared, whole: Program, options: Options) -> Prepared:
-    """The model with each op of an equal program lowered for its own scheme."""
-    program, fused, rewritten = whole.copy()[0], model.whole_fusions.copy(), Journal()
-    kernels = model.kernels.afresh()
-    legalize(program, kernels, fused, rewritten)
-    Selector(model.nodes).apply(program, options, lowered=True)
-    return replace(
-        model, whole=whole, program=program, kernels=kernels, fusions=fused, rewrites=rewritten
-    )
+def _side_by_side(entries: Sequence[Entry]) -> Program:
+    inputs, outputs = dict[str, Tensor](), dict[str, Tensor]()
+    for entry in entries:
+        own = apply_layouts(entry.source.copy()[0], entry.inputs, entry.outputs)
+        entry.source.dismantle()
+        for name, x in own.inputs.items():
+            x.attrs = {**x.attrs, "name": entry.prefix + name}
+            inputs[entry.prefix + name] = x
+        outputs |= {entry.prefix + name: x for name, x in own.outputs.items()}
+    return Program(inputs, outputs)
 
 
 def _precision(program: Program, options: Options, notes: list[str]) -> str:

@@ -1,101 +1,132 @@
-"""Calibration: the float form of the graph to be written runs on a stream of samples."""
+"""Calibration: the float form of the graph to be written runs on the samples."""
 
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import cycle
+from itertools import accumulate
 
 import numpy as np
 
+from npubridge.execute.runner import Values, run
+from npubridge.execute.samples import Role, Sample, by_signature
+from npubridge.execute.taps import as_rows, tap
 from npubridge.fusions.masks import MASKING
 from npubridge.ir.ops import is_move, is_weighted
 from npubridge.ir.program import Program
 from npubridge.ir.tensor import Array, Tensor, constant
+from npubridge.quantize.graph import QuantizedGraph
 from npubridge.quantize.precision import is_part_of_input
-from npubridge.quantize.realize import QuantizedGraph
 from npubridge.quantize.recipe import Recipe
-from npubridge.quantize.statistics import Statistics
-from npubridge.quantize.store import HOLD_OUT, Store, spread
-from npubridge.quantize.taps import Feed, as_rows, run_taps, tap
+from npubridge.quantize.statistics import Extremes, Statistics
 from npubridge.targets.kernels import FLOAT
 
-_ROWS = 32
+_MAX_ROWS = 64  # of extremes, for one role
+_EXTREMES_BYTES = 2**24  # likewise
 _MAX_CHANNELS = 8192
-_KEPT_BYTES = 2**22  # for each sample that may be kept
-
-
-@dataclass(frozen=True)
-class Sample:
-    feed: Feed
-    expected: list[Array]  # of the probes
+_FEW_VALUES = 64  # an output this small gives an unsteady figure
 
 
 @dataclass(frozen=True)
 class Calibration:
     seen: Statistics
-    # The outputs, then both sides of the last weights before them, whose error is steadier.
-    probes: list[Tensor]
-    checks: list[Sample]  # held out, unless there is only one sample
+    expected: Mapping[Sample, Values]  # of the probes, for the samples that were kept
 
 
-def calibrate(program: Program, store: Store, per_channel: bool, keep: int) -> Calibration:
-    """`keep` bounds the samples whose results are kept, to check candidates against."""
-    floats = QuantizedGraph(program, Recipe())
-    columns: dict[Tensor, slice] = {}
-    peak_columns: dict[Tensor, int] = {}
-    taps: list[Tensor] = []
-    width = 0
+def probes(program: Program) -> list[Tensor]:
+    """The outputs, and tensors shortly before them whose error is steadier."""
+    found = list(program.outputs.values())
+    for output in program.outputs.values():
+        x = output
+        while not is_weighted(x) and len(x.operands) == 1:
+            x = x.operands[0]
+        if is_weighted(x) and output.size < _FEW_VALUES:
+            found += [x, x.inputs[0]]
+    return list(dict.fromkeys(found))
+
+
+def calibrate(program: Program, samples: Sequence[Sample], kept: Collection[Sample]) -> Calibration:
+    floats, wanted = QuantizedGraph(program, Recipe()), list[Tensor]()
+    watched, peaks, means = dict[Tensor, Tensor](), dict[Tensor, Tensor](), dict[Tensor, Tensor]()
+    highs_of: dict[Tensor, Tensor] = {}
+
+    def watch(rows: Tensor) -> Tensor:
+        lows, highs = (tap(name, rows, axes=(0,)) for name in ("min", "max"))
+        wanted.extend((lows, highs))
+        highs_of[lows] = highs
+        return lows
+
     for tensor in program.tensors():
-        if tensor.dtype != FLOAT or (is_move(tensor) and not is_part_of_input(tensor)):
+        if tensor.dtype != FLOAT:
             continue
-        channels = tensor.shape[-1] if per_channel and tensor.rank else 1
-        channels = channels if channels <= _MAX_CHANNELS else 1
-        taps += _extremes(floats.real(tensor), channels)
-        columns[tensor], width = slice(width, width + channels), width + channels
+        rows = as_rows(floats.real(tensor), _channels(tensor))
+        if not is_move(tensor) or is_part_of_input(tensor):
+            watched[tensor] = watch(rows)
         if tensor.op == "softmax":
-            peaks = tap("max", as_rows(floats.real(tensor.inputs[0]), tensor.shape[-1]), axes=(1,))
-            taps += _extremes(_unmasked(peaks), 1)
-            peak_columns[tensor], width = width, width + 1
-    probes = _probes(program)
-    held = store.is_held_out
-    size = 4 * sum(tensor.size for tensor in (*program.inputs.values(), *probes))
-    room = min(keep, max(4, keep * _KEPT_BYTES // size))
-    kept = set(spread([index for index, flag in enumerate(held) if flag] or [0], room))
-    is_held_out = np.arange(_ROWS) % HOLD_OUT == HOLD_OUT - 1
-    rows = {flag: cycle(np.flatnonzero(is_held_out == flag)) for flag in (False, True)}
-    minima, maxima = (np.full((_ROWS, width), end, np.float32) for end in (np.inf, -np.inf))
-    counts, checks = np.zeros(_ROWS, int), []
-    runs = run_taps(floats.inputs, [*taps, *map(floats.real, probes)], store)
-    for index, (feed, values) in enumerate(runs):
-        row = next(rows[held[index]])
-        counts[row] += 1
-        if taps:
-            lows, highs = (np.concatenate(values[side : len(taps) : 2], None) for side in (0, 1))
-            minima[row], maxima[row] = np.minimum(minima[row], lows), np.maximum(maxima[row], highs)
-        if index in kept:
-            checks.append(Sample(feed, values[len(taps) :]))
-    used = counts > 0
-    seen = Statistics(
-        columns, peak_columns, minima[used], maxima[used], counts[used], is_held_out[used]
-    )
-    return Calibration(seen, probes, checks)
+            peaks[tensor] = watch(_row_peaks(floats.real(tensor.inputs[0])))
+        if rows.shape[1:] == tensor.shape[-1:] and any(map(is_weighted, tensor.readers)):
+            wanted.append(means.setdefault(tensor, tap("mean", rows, axes=(0,))))
+    results = {floats.real(tensor): tensor for tensor in probes(program)}
+    most = _EXTREMES_BYTES // (8 * sum(lows.size for lows in highs_of) + 1)
+    expected: dict[Sample, Values] = {sample: {} for sample in kept}
+    found: dict[Tensor, Extremes] = {}
+    averages: dict[Tensor, Array] = {}
+    for own in by_signature(samples).values():
+        table = _Table(own, min(_MAX_ROWS, max(4, most)))
+        for index, values in run(floats.inputs, [*wanted, *results], own):
+            table.add(index, values, highs_of)
+            if own[index].role is not Role.TEST:
+                for mean in filter(values.__contains__, means.values()):
+                    averages[mean] = averages.get(mean, 0) + values[mean][0] / table.samples[1]
+            if own[index] in expected:
+                expected[own[index]] |= {results[t]: values[t] for t in results if t in values}
+        found |= table.extremes()
+    extremes, row_peaks = ({t: found[x] for t, x in each.items()} for each in (watched, peaks))
+    seen = Statistics(extremes, row_peaks, {t: averages[mean] for t, mean in means.items()})
+    return Calibration(seen, expected)
 
 
-def _unmasked(peaks: Tensor) -> Tensor:
-    """Mirror the peaks below MASKING, so that a row that is wholly masked is never the lowest."""
+class _Table:
+    """The extremes for one signature. Each block's are held side by side, to be updated at once."""
+
+    def __init__(self, samples: Sequence[Sample], most_rows: int) -> None:
+        counts = Counter(sample.role for sample in samples)
+        self.samples = tuple(accumulate(counts[role] for role in Role))
+        self._ends = tuple(accumulate(min(most_rows, counts[role]) for role in Role))
+        starts, turns = (0, *self._ends), Counter[Role]()
+        self._rows = []
+        for sample in samples:
+            self._rows.append(starts[sample.role] + turns[sample.role] % most_rows)
+            turns[sample.role] += 1
+        self._blocks: dict[Tensor, tuple[list[Tensor], Array, Array]] = {}
+
+    def add(self, index: int, values: Values, highs_of: Mapping[Tensor, Tensor]) -> None:
+        taps = [lows for lows in values if lows in highs_of]
+        if not taps:
+            return
+        lows = np.concatenate([values[each] for each in taps], None)
+        highs = np.concatenate([values[highs_of[each]] for each in taps], None)
+        if taps[0] not in self._blocks:
+            empty = np.full((self._ends[-1], lows.size), np.inf, np.float32)
+            self._blocks[taps[0]] = taps, empty, -empty
+        _, minima, maxima = self._blocks[taps[0]]
+        row = self._rows[index]
+        minima[row], maxima[row] = np.minimum(minima[row], lows), np.maximum(maxima[row], highs)
+
+    def extremes(self) -> dict[Tensor, Extremes]:
+        found = {}
+        for taps, minima, maxima in self._blocks.values():
+            for each, end in zip(taps, accumulate(t.size for t in taps), strict=True):
+                own = np.s_[:, end - each.size : end]
+                found[each] = Extremes(minima[own], maxima[own], self._ends, self.samples)
+        return found
+
+
+def _channels(x: Tensor) -> int:
+    return x.shape[-1] if x.rank and x.shape[-1] <= _MAX_CHANNELS else 1
+
+
+def _row_peaks(x: Tensor) -> Tensor:
+    """Those below MASKING are mirrored, so that a row that is wholly masked is never the lowest."""
+    peaks = tap("max", as_rows(x, x.shape[-1]), axes=(1,))
     mirrored = tap("sub", constant(np.full((1, 1), 2 * MASKING, np.float32)), peaks)
     return tap("maximum", peaks, mirrored)
-
-
-def _extremes(x: Tensor, channels: int) -> list[Tensor]:
-    rows = as_rows(x, channels) if channels > 1 else tap("reshape", x, shape=(x.size,))
-    return [tap("min", rows, axes=(0,)), tap("max", rows, axes=(0,))]
-
-
-def _probes(program: Program) -> list[Tensor]:
-    probes = list(program.outputs.values())
-    for output in program.outputs.values():
-        tensor = output
-        while not is_weighted(tensor) and len(tensor.operands) == 1:
-            tensor = tensor.operands[0]
-        if is_weighted(tensor):
-            probes += [each for each in (tensor, tensor.inputs[0]) if each not in probes]
-    return probes

@@ -5,16 +5,12 @@ from dataclasses import replace
 import numpy as np
 
 from npubridge.ir.ops.linear import groups
+from npubridge.ir.parameters import is_table
 from npubridge.ir.tensor import Array, Tensor, constant
 from npubridge.quantize.recipe import Format, Recipe, Weights
 from npubridge.quantize.weights import nearest, stored_weights, symmetric_scales, weight_tensor
 
 _MIN_WEIGHTS = 1024  # fewer are not worth a pass over the activations
-
-
-def is_table(op: Tensor) -> bool:
-    table = op.inputs[0] if op.op == "gather" and op.attrs["axis"] == 0 else None
-    return bool(table and table.is_constant and table.dtype == "float32" and table.rank == 2)
 
 
 def has_hybrid_kernel(op: Tensor) -> bool:
@@ -36,7 +32,9 @@ def rounded(rows: Array, bias: Array, stored: Format) -> Weights:
 def hybrid(op: Tensor, operand: Tensor, recipe: Recipe) -> Tensor:
     """The float op with integer weights, on its one run-time operand."""
     stored = recipe.formats[op]
-    given = recipe.weights.get(op) or rounded(*real_rows(op, recipe), stored)
+    given = recipe.weights.get(op) or recipe.remembered(
+        op, stored, lambda: rounded(*real_rows(op, recipe), stored)
+    )
     if not is_table(op):
         weight = weight_tensor(given, op.inputs[1].shape, stored)
         bias = constant(given.bias.astype(np.float32))

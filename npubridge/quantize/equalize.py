@@ -1,213 +1,213 @@
 """Cross-layer equalization: narrow channels are stored enlarged, and later weights shrink them.
 
-Channels that ops tie together form a class, which gets one factor.
+A tensor's step is set by its widest channels, and its rounding adds step^2 * sum(g / f^2) to the
+outputs' noise, where g is a channel's importance and f its factor. The weights that read it add
+noise that grows with the factors. With a smooth maximum the sum is convex in log f, so balancing
+what pulls each factor up against what pulls it down finds the best ones.
 """
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from npubridge.ir.ops import SPECS, Scales, evaluate, is_weighted
-from npubridge.ir.ops.linear import is_depthwise
+from npubridge.ir.ops import SPECS, Scales, is_weighted
+from npubridge.ir.ops.linear import groups
 from npubridge.ir.program import Program
-from npubridge.ir.shuffle import Shuffle
-from npubridge.ir.tensor import QUANTIZED, UNBOUNDED, Array, Interval, Tensor
-from npubridge.quantize.ranges import channel_extremes
+from npubridge.ir.sets import DisjointSets
+from npubridge.ir.tensor import QUANTIZED, Array, Interval, Tensor
+from npubridge.quantize.channels import FROZEN, clamp_of, is_one_sided
+from npubridge.quantize.ranges import channel_extremes, headrooms
+from npubridge.quantize.sensitivity import Importance
 from npubridge.quantize.statistics import Statistics
-from npubridge.targets.kernels import FLOAT
 
-_FROZEN = 0  # the class of all channels that must keep their real value
 _MAX_FACTOR = 512.0
-_CHANNELWISE = ("max_pool", "average_pool", "resize", "leaky_relu", "depth_to_space")
+_POWER = 16  # of the smooth maximum, which leaves unimportant channels some room to spare
+_WEIGHTS_POWER = 4  # rows have their largest weights in different columns
+_ROUNDS = 60
+_LEFT_BY_FITTING = 0.3  # of the weights' noise
+_EULER, _GUMBEL_WIDTH = 0.5772, math.sqrt(6) / math.pi
+_MOST_WIDTHS = 3.0  # by which a range may pass the largest value seen
+_TINY = 1e-30
 
 
 @dataclass(frozen=True)
-class Strength:
-    """Exponents of the full correction: where only depthwise ops read a channel, and elsewhere."""
-
-    depthwise: float
-    mixing: float
-    gates: tuple[str, ...] = ()  # the kinds of gate that may become a depthwise op
-    gate_share: float = 1.0  # of what all of them would gain
+class Equalization:
+    factors: dict[Tensor, Array]  # of the tensors that have any other than 1
+    ranges: dict[Tensor, Interval | None]  # of the same, as stored; None if only moved
+    noise: dict[Tensor, Array]  # that each integer tensor's channels are expected to add
 
 
-class _Classes:
-    def __init__(self) -> None:
-        self.parents = [_FROZEN]
-
-    def new(self, count: int) -> Array:
-        start = len(self.parents)
-        self.parents += range(start, start + count)
-        return np.arange(start, start + count)
-
-    def find(self, member: int) -> int:
-        while self.parents[member] != member:
-            self.parents[member] = member = self.parents[self.parents[member]]
-        return member
-
-    def join(self, first: Array, second: Array) -> None:
-        for pair in zip(first.tolist(), second.tolist(), strict=True):
-            low, high = sorted(map(self.find, pair))
-            self.parents[high] = low
-
-    def freeze(self, members: Array) -> None:
-        self.join(members, np.full_like(members, _FROZEN))
-
-    def roots(self) -> Array:
-        roots = np.array(self.parents)
-        while (roots != (grand := roots[roots])).any():
-            roots = grand
-        return roots
-
-
-def channel_classes(
-    program: Program, types: Mapping[Tensor, str], seen: Statistics, gates: Collection[Tensor]
-) -> dict[Tensor, Array]:
-    """The class of each channel, for the tensors that have any that is not frozen."""
-    classes = _Classes()
-    members: dict[Tensor, Array] = {}
-    for op in program.ops():
-        live = [tensor for tensor in op.operands if tensor in members]
-        is_integer = op.dtype == FLOAT and types.get(op) in QUANTIZED
-        passed = None
-        if is_weighted(op) and op.inputs[1].steps is None:
-            live = []
-            if is_integer and seen.highs(op).shape[1] == op.shape[-1]:
-                passed = classes.new(op.shape[-1])
-        elif is_integer and op in gates:
-            live = []
-        elif is_integer and live and (passed := _passed(op, members, classes)) is not None:
-            live = [t for t in live if op.op == "mul" and t is not _carrier(op)]
-        for tensor in live:
-            classes.freeze(members[tensor])
-        if passed is not None:
-            members[op] = passed
-            classes.freeze(passed[_saturating(op, seen)])
-    for tensor in program.outputs.values():
-        if tensor in members:
-            classes.freeze(members[tensor])
-    roots = classes.roots()
-    return {t: roots[own] for t, own in members.items() if roots[own].any()}
-
-
-def _saturating(op: Tensor, seen: Statistics) -> Array:
-    """The channels that reach a clamp other than zero, which a factor would shift."""
-    low, high = (end or sign * math.inf for end, sign in zip(_clamp(op), (-1, 1), strict=True))
-    if (low, high) == UNBOUNDED:
-        return np.zeros(op.shape[-1], bool)
-    reaches = (seen.lows(op).min(axis=0) <= low) | (seen.highs(op).max(axis=0) >= high)
-    return np.broadcast_to(reaches, op.shape[-1:])
-
-
-def _clamp(op: Tensor) -> Interval:
-    limits: Interval = op.attrs.get("clamp", UNBOUNDED)
-    return (op.attrs["low"], op.attrs["high"]) if op.op == "clip" else limits
-
-
-def _passed(op: Tensor, members: Mapping[Tensor, Array], classes: _Classes) -> Array | None:
-    """The classes of an op's channels, if a factor on its inputs is one on its output."""
-    x, last = op.inputs[0], op.rank - 1
-
-    def of(tensor: Tensor) -> Array:
-        return members.get(tensor, np.full(tensor.shape[-1], _FROZEN))
-
-    if not op.rank:
-        return None
-    if op.op in ("add", "sub") or (op.op == "concat" and op.attrs["axis"] != last):
-        # A constant addend takes the factors itself.
-        terms = op.operands if op.op == "add" else op.inputs
-        if any(tensor.shape[-1] != op.shape[-1] for tensor in terms) or x.is_constant:
-            return None
-        for other in terms[1:]:
-            classes.join(of(x), of(other))
-        return of(x)
-    if op.op == "mul":
-        fits = x is not op.inputs[1] and _carrier(op).shape[-1] == op.shape[-1]
-        return members.get(_carrier(op)) if fits else None
-    if op.op == "concat":
-        return np.concatenate([of(part) for part in op.inputs])
-    if x not in members or len(op.operands) > 1:
-        return None
-    if op.op == "take" and op.attrs["axis"] == last:
-        return evaluate("take", [of(x)], {**op.attrs, "axis": 0}, "int64")
-    if op.op == "slice":
-        return of(x)[list(op.attrs["ranges"][-1])]
-    if op.op == "transpose":
-        shuffle = Shuffle.transposing(x.shape, op.attrs["perm"])
-        return of(x) if shuffle.section(op.shape[-1], 1) == [(x.shape[-1], 1)] else None
-    if op.op == "reshape":
-        return _reshaped(of(x), op.shape[-1], classes)
-    keeps_channels = op.shape[-1] == x.shape[-1] and (
-        op.op in (*_CHANNELWISE, "clip", "prelu", "take", "reflect")
-        or (op.op == "pad" and op.attrs["value"] in (0, -math.inf))
-        or (op.op in ("mean", "sum", "max", "min") and last not in op.attrs["axes"])
-    )
-    return of(x) if keeps_channels and SPECS[op.op].encode else None
-
-
-def _carrier(product: Tensor) -> Tensor:
-    """The one operand of a product that may be scaled."""
-    return max(product.operands, key=lambda tensor: tensor.size)
-
-
-def _reshaped(old: Array, depth: int, classes: _Classes) -> Array | None:
-    if depth % len(old) == 0:
-        return np.tile(old, depth // len(old)) if depth <= 2**16 else None
-    if len(old) % depth:
-        return None
-    classes.join(old, np.tile(old[:depth], len(old) // depth))
-    return old[:depth]
-
-
-def equalizing_factors(
-    classes: Mapping[Tensor, Array],
+def channel_ranges(
+    program: Program,
+    types: Mapping[Tensor, str],
     seen: Statistics,
-    demand: Mapping[Tensor, Interval],
-    strength: Strength,
+    useful: Mapping[Tensor, Interval],
+    peak_weight: float,
 ) -> dict[Tensor, Array]:
-    count = 1 + max((int(own.max()) for own in classes.values()), default=0)
-    fullness, exponents = np.zeros(count), np.full(count, strength.depthwise, float)
-    peaks = {}
+    """[2, channels] for each integer tensor: how far below and above zero it should reach.
+
+    The peaks of samples follow Gumbel's distribution, whose tail says what an unseen sample loses
+    to clipping. That is set against the rounding, and counts `peak_weight` times.
+    """
+    rooms, found = headrooms(program, types), {}
+    for tensor in program.tensors():
+        if tensor not in seen or types.get(tensor, "int8") not in QUANTIZED:
+            continue
+        lows, highs = channel_extremes(tensor, seen, useful[tensor])
+        peaks = np.nan_to_num(np.maximum(np.stack([-lows, highs]), 0).astype(float), posinf=0)
+        top, width = peaks.max(axis=1), _GUMBEL_WIDTH * peaks.std(axis=1)
+        elements = tensor.size / peaks.shape[2] * seen.count(tensor) / peaks.shape[1]
+        rounding = elements * top.sum(axis=0) / (12 * 255**2) + _TINY
+        widths = np.log(np.maximum(peak_weight * width / rounding, 1)) - _EULER
+        reach = np.clip(peaks.mean(axis=1) + width * widths, top / 2, top + _MOST_WIDTHS * width)
+        low, high = (np.clip(clamp_of(tensor), *useful[tensor]) * [-1, 1]).clip(0)
+        found[tensor] = np.minimum(reach * rooms[tensor], [[low], [high]])
+    return found
+
+
+def equalized(
+    program: Program,
+    types: Mapping[Tensor, str],
+    classes: Mapping[Tensor, Array],
+    reaches: Mapping[Tensor, Array],
+    importance: Importance,
+) -> Equalization:
+    count = 1 + max((int(own.max()) for own in classes.values()), default=FROZEN)
+    tensors, scale_of = list(reaches), _scale_numbers(program, types)
+    if not tensors:
+        return Equalization({}, {}, {})
+    sizes = [reaches[t].shape[1] for t in tensors]
+    owners = np.concatenate(
+        [_of_width(classes.get(t), n) for t, n in zip(tensors, sizes, strict=True)]
+    )
+    scales = np.repeat([scale_of[t] for t in tensors], sizes)
+    reach = np.concatenate([reaches[t] for t in tensors], axis=1)
+    harm = np.concatenate(
+        [_harm(t, n, types, importance) for t, n in zip(tensors, sizes, strict=True)]
+    )
+    signs = _signs(classes, count, owners, reach, harm)
+    reach = np.where(signs[owners] < 0, reach[::-1], reach)
+    caps = _caps(classes, reaches, count)
+    readers = _Readers.of(classes, types, importance)
+    factors = np.ones(count)
+    for _ in range(_ROUNDS if classes else 0):
+        own = factors[owners]
+        tops, shares = zip(
+            *(_smooth_max(side * own, scales, _POWER) for side in reach), strict=True
+        )
+        widths, noise = tops[0] + tops[1], harm / own**2
+        pushing = (tops[0][scales] * shares[0] + tops[1][scales] * shares[1]) * (
+            widths * np.bincount(scales, noise)
+        )[scales]
+        up, down = readers.pulls(factors)
+        up += np.bincount(owners, widths[scales] ** 2 * noise, count)
+        down += np.bincount(owners, pushing, count)
+        ratios = ((up + _TINY) / (down + _TINY)) ** (1 / (_POWER + 2))
+        factors = np.clip(factors * np.clip(ratios, 0.5, 2), 1, caps)
+    stored = reach * factors[owners]
+    ends = np.zeros((2, scales.max() + 1))
+    for side in (0, 1):
+        np.maximum.at(ends[side], scales, stored[side])
+    noise = ends.sum(axis=0)[scales] ** 2 * harm / factors[owners] ** 2
+    cuts, factors = np.cumsum(sizes)[:-1], (factors * signs).astype(np.float32)
+    changed = {t: factors[own] for t, own in classes.items() if (factors[own] != 1).any()}
+    spans = {
+        t: (-float(own[0].max()), float(own[1].max()))
+        for t, own in zip(tensors, np.split(stored, cuts, axis=1), strict=True)
+    }
+    by_tensor = dict(zip(tensors, np.split(noise, cuts), strict=True))
+    return Equalization(changed, {t: spans.get(t) for t in changed}, by_tensor)
+
+
+def _of_width(classes: Array | None, width: int) -> Array:
+    return np.full(width, FROZEN) if classes is None or len(classes) != width else classes
+
+
+def _scale_numbers(program: Program, types: Mapping[Tensor, str]) -> dict[Tensor, int]:
+    """Tensors that a kernel ties to one scale have one number."""
+    numbers = {tensor: index for index, tensor in enumerate(program.tensors())}
+    sets = DisjointSets(len(numbers))
+    for op in program.ops():
+        if SPECS[op.op].scales is Scales.SAME and types[op] in QUANTIZED:
+            sets.join(numbers[t] for t in (op, *op.operands))
+    return {tensor: sets.find(index) for tensor, index in numbers.items()}
+
+
+def _harm(x: Tensor, width: int, types: Mapping[Tensor, str], importance: Importance) -> Array:
+    """The noise that each channel's rounding adds, for a range of 1."""
+    if x not in importance.channels or x.op in ("max_pool", "max", "min"):
+        return np.zeros(width)
+    low, high = QUANTIZED[types.get(x, "int8")]
+    own = importance.channels[x] / (12 * (high - low) ** 2)
+    return own if len(own) == width else np.full(1, own.sum())
+
+
+def _signs(
+    classes: Mapping[Tensor, Array], count: int, owners: Array, reach: Array, harm: Array
+) -> Array:
+    """Channels share a zero point, so each is turned to have its longer side above it."""
+    leaning = np.bincount(owners, harm * (reach[1] ** 2 - reach[0] ** 2), count)
     for tensor, own in classes.items():
-        if any(is_weighted(op) and not is_depthwise(op) for op in tensor.readers):
-            exponents[own] = strength.mixing
-        if tensor in seen:
-            lows, highs = channel_extremes(tensor, seen, demand[tensor])
-            peaks[tensor] = np.maximum(-lows, highs)
-    tops = _shared_tops(list(classes), peaks)
-    for tensor, rows in peaks.items():
-        # A channel whose peak varies between samples gets room for a higher one.
-        share = (2 * rows.max(axis=0) - rows.mean(axis=0)) / max(tops[tensor], 1e-30)
-        np.maximum.at(fullness, classes[tensor], np.broadcast_to(share, classes[tensor].shape))
-    # A channel that never fired tells nothing of how large it can be.
-    fullness[(fullness == 0) | ~np.isfinite(fullness)] = 1
-    factors = np.clip(fullness**-exponents, 1, _MAX_FACTOR).astype(np.float32)
-    factors[_FROZEN] = 1
-    return {tensor: factors[own] for tensor, own in classes.items() if (factors[own] != 1).any()}
+        if is_one_sided(tensor):
+            leaning[own] = 0
+    leaning[FROZEN] = 0
+    return np.where(leaning < 0, -1.0, 1.0)
 
 
-def worthwhile_gates(
-    gates: list[Tensor], factors: Mapping[Tensor, Array], share: float
-) -> set[Tensor]:
-    """The gates that bring a share of the gain in the least time. `factors` passes them all."""
-    # Later layers weigh channels about alike, so one stored f times too small adds f^2 the noise.
-    gains = {gate: float(np.square(factors.get(gate.inputs[0], 1)).mean()) - 1 for gate in gates}
-    wanted, chosen = share * sum(gains.values()), set()
-    for gate in sorted(gates, key=lambda gate: -gains[gate] / gate.size):
-        if wanted > 0:
-            chosen.add(gate)
-            wanted -= gains[gate]
-    return chosen
+def _caps(classes: Mapping[Tensor, Array], reaches: Mapping[Tensor, Array], count: int) -> Array:
+    caps = np.full(count, _MAX_FACTOR)
+    for tensor, own in classes.items():
+        if (reach := reaches.get(tensor)) is None:
+            continue
+        # A channel that never fired tells nothing of how large it can be.
+        limit = np.where(reach.any(axis=0) & (reach.shape[1] == len(own)), _MAX_FACTOR, 1)
+        for end, side in zip(np.abs(clamp_of(tensor)), reach, strict=True):
+            limit = np.minimum(limit, end / (side + _TINY)) if end else limit
+        np.minimum.at(caps, own, np.broadcast_to(limit, own.shape))
+    caps[FROZEN] = 1
+    return np.asarray(np.maximum(caps, 1))
 
 
-def _shared_tops(tensors: list[Tensor], peaks: Mapping[Tensor, Array]) -> dict[Tensor, float]:
-    """The largest value under each tensor's scale, which the parts of a concat share."""
-    moves = [tensor for tensor in tensors if SPECS[tensor.op].scales is Scales.SAME]
-    tops = {tensor: float(peaks[tensor].max()) if tensor in peaks else 0.0 for tensor in tensors}
-    for op in moves:
-        tops[op] = max(tops[op], *(tops.get(part, 0.0) for part in op.inputs))
-    for op in reversed(moves):
-        tops |= {part: max(tops[part], tops[op]) for part in op.inputs if part in tops}
-    return tops
+def _smooth_max(values: Array, sets: Array, power: int) -> tuple[Array, Array]:
+    """For each set of values, and the share that each value has in it."""
+    peaks = np.full(sets.max() + 1, _TINY)
+    np.maximum.at(peaks, sets, values)
+    powers = values / peaks[sets]
+    for _ in range(power.bit_length() - 1):
+        powers *= powers
+    totals = np.bincount(sets, powers) + _TINY
+    return peaks * totals ** (1 / power), powers / totals[sets]
+
+
+@dataclass(frozen=True)
+class _Readers:
+    """The columns of the weights that mix equalized channels."""
+
+    owners: Array
+    layers: Array
+    sizes: Array  # of the weights in each column, as they count at the outputs
+    variances: Array  # of what they multiply
+
+    @staticmethod
+    def of(
+        classes: Mapping[Tensor, Array], types: Mapping[Tensor, str], importance: Importance
+    ) -> "_Readers":
+        columns: list[Sequence[Array]] = [[np.zeros(1, int)] * 4]
+        for x, own in classes.items():
+            for op in filter(is_weighted, x.readers):
+                if types[op] not in QUANTIZED or groups(op) > 1 or op not in importance.columns:
+                    continue
+                layer = np.full(len(own), len(columns))
+                columns.append((own, layer, importance.columns[op], importance.variances[op]))
+        return _Readers(*map(np.concatenate, zip(*columns, strict=True)))
+
+    def pulls(self, factors: Array) -> tuple[Array, Array]:
+        """By class: how their noise falls as a factor grows, and how it rises."""
+        own = factors[self.owners]
+        steps, shares = _smooth_max(self.sizes / own, self.layers, _WEIGHTS_POWER)
+        noise = _LEFT_BY_FITTING * steps[self.layers] ** 2 * self.variances * own**2
+        falling = np.bincount(self.layers, noise)[self.layers] * shares
+        up, down = (np.bincount(self.owners, each, len(factors)) for each in (falling, noise))
+        return up, down

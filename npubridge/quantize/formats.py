@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from npubridge.ir.parameters import weights_of
 from npubridge.ir.tensor import Array, Tensor
-from npubridge.quantize.dynamic import is_table, real_rows, rounded
+from npubridge.quantize.dynamic import real_rows, rounded
 from npubridge.quantize.recipe import Format, Recipe
 
 _BUDGET_BITS = 4.5
@@ -31,10 +32,6 @@ def four_bit_options(op: Tensor, *, dynamic: bool, packed: bool) -> list[Format]
 def byte_count(shape: Sequence[int], stored: Format) -> float:
     rows, size = shape[0], float(np.prod(shape))
     return size * stored.bits / 8 + (2 * size / stored.block if stored.block else _ROW_BYTES * rows)
-
-
-def weights_of(op: Tensor) -> Tensor:
-    return op.inputs[0 if is_table(op) else 1]
 
 
 def allocate(

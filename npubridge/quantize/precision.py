@@ -28,14 +28,14 @@ def assign_types(
     program: Program,
     kernels: Kernels,
     outputs: Mapping[str, Port],
-    forced: Mapping[Tensor, str],
+    in_float: Collection[Tensor],
 ) -> dict[Tensor, str]:
     """Ops that only move data take the narrower type of their two sides.
 
     A mixed file slices an input in float where it can, so that each part gets a scale of its own.
     """
     ops = program.ops()
-    types = {op: forced.get(op) or _natural(op, kernels) for op in ops}
+    types = {op: FLOAT if op in in_float else _natural(op, kernels) for op in ops}
 
     for op in filter(is_part_of_input, ops if kernels.precision == "mixed" else ()):
         if op.dtype == FLOAT and kernels.runs_in(op, FLOAT):

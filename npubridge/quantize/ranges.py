@@ -24,7 +24,7 @@ def keeps_order(op: Tensor) -> bool:
     return op.op != "pin" and bool(is_move(op) or picks)
 
 
-def demands(
+def useful_ranges(
     program: Program, types: Mapping[Tensor, str], seen: Statistics | None
 ) -> dict[Tensor, Interval]:
     """For each tensor, the interval outside which no reader's result changes any more."""
@@ -79,7 +79,7 @@ def _highest(x: Tensor, seen: Statistics) -> float:
     return max([x.attrs.get("value", -math.inf), *parts])
 
 
-def _headrooms(program: Program, types: Mapping[Tensor, str]) -> dict[Tensor, float]:
+def headrooms(program: Program, types: Mapping[Tensor, str]) -> dict[Tensor, float]:
     """A move keeps its input's scale, so that input must leave the room."""
     asked: dict[Tensor, float] = {}
     wide: set[Tensor] = set()
@@ -95,22 +95,25 @@ def _headrooms(program: Program, types: Mapping[Tensor, str]) -> dict[Tensor, fl
     return asked | {tensor: max(asked[tensor], _WIDE_HEADROOM) for tensor in wide}
 
 
-def channel_extremes(tensor: Tensor, seen: Statistics, demand: Interval) -> tuple[Array, Array]:
-    """[slots, channels] of the lows and highs that matter."""
-    return np.clip(seen.lows(tensor), *demand), np.clip(seen.highs(tensor), *demand)
+def channel_extremes(tensor: Tensor, seen: Statistics, useful: Interval) -> tuple[Array, Array]:
+    """[rows, channels] of the lows and highs that matter."""
+    return np.clip(seen.lows(tensor), *useful), np.clip(seen.highs(tensor), *useful)
 
 
 def observed_ranges(
     program: Program,
     seen: Statistics,
-    demand: Mapping[Tensor, Interval],
-    factors: Mapping[Tensor, Array],
+    useful: Mapping[Tensor, Interval],
     clip_penalty: float | None = None,
     types: Mapping[Tensor, str] = {},
+    equalized: Mapping[Tensor, Interval | None] = {},
 ) -> dict[Tensor, Interval]:
-    """With `clip_penalty`, ranges are cut to where rounding costs more than that much clipping."""
+    """With `clip_penalty`, ranges end where rounding costs more than that times the clipping.
+
+    `equalized` has the tensors that are stored with factors, and the ranges of those not moved.
+    """
     ranges: dict[Tensor, Interval] = {}
-    heads, headrooms = _heads(program), _headrooms(program, types)
+    heads, rooms = _heads(program), headrooms(program, types)
     for tensor in program.tensors():
         if tensor.dtype != FLOAT:
             continue
@@ -118,25 +121,25 @@ def observed_ranges(
             ranges[tensor] = tensor.attrs["quant"].interval
         elif tensor.op == "gather" and tensor.inputs[0].is_constant and tensor.inputs[0].size == 2:
             # A mask has both of its values, whichever the samples gave it.
-            ranges[tensor] = clamped(implied(tensor.inputs[0], ranges.__getitem__), demand[tensor])
+            ranges[tensor] = clamped(implied(tensor.inputs[0], ranges.__getitem__), useful[tensor])
+        elif own := equalized.get(tensor):
+            ranges[tensor] = own
         elif tensor in seen:
-            lows, highs = channel_extremes(tensor, seen, demand[tensor])
-            if (room := headrooms[tensor]) > 1:
-                limits = clamped(tensor.attrs.get("clamp", UNBOUNDED), demand[tensor])
+            lows, highs = channel_extremes(tensor, seen, useful[tensor])
+            if (room := rooms[tensor]) > 1:
+                limits = clamped(tensor.attrs.get("clamp", UNBOUNDED), useful[tensor])
                 lows, highs = np.clip(lows * room, *limits), np.clip(highs * room, *limits)
-            if tensor in factors:
-                lows, highs = lows * factors[tensor], highs * factors[tensor]
             low, high = min(float(lows.min()), 0.0), max(float(highs.max()), 0.0)
             if not math.isfinite(high - low):
                 ranges[tensor] = UNBOUNDED
             elif clip_penalty and tensor not in heads and tensor.op not in _NEVER_CUT and room == 1:
-                count = tensor.size * seen.count
+                count = tensor.size * seen.count(tensor)
                 weight = clip_penalty * math.sqrt(count / highs.size) / count
                 ranges[tensor] = -_cut(-lows, -low, high, weight), _cut(highs, high, -low, weight)
             else:
                 ranges[tensor] = low, high
         else:
-            limits = UNBOUNDED if tensor in factors else demand[tensor]
+            limits = UNBOUNDED if tensor in equalized else useful[tensor]
             ranges[tensor] = clamped(_moved(tensor, ranges), limits)
     return ranges
 
@@ -164,13 +167,13 @@ def _cut(peaks: Array, top: float, other_side: float, weight: float) -> float:
     return float(cuts[np.argmin(((cuts + other_side) / 255) ** 2 / 12 + weight * clipping)])
 
 
-def static_ranges(program: Program, demand: Mapping[Tensor, Interval]) -> dict[Tensor, Interval]:
+def static_ranges(program: Program, useful: Mapping[Tensor, Interval]) -> dict[Tensor, Interval]:
     """The ranges that follow from the source's own scales. Others are unbounded."""
     ranges: dict[Tensor, Interval] = {}
     for tensor in program.tensors():
         if tensor.dtype == FLOAT:
             bounds = implied(tensor, lambda operand: ranges.get(operand, UNBOUNDED))
-            ranges[tensor] = bounds if tensor.op == "pin" else clamped(bounds, demand[tensor])
+            ranges[tensor] = bounds if tensor.op == "pin" else clamped(bounds, useful[tensor])
     return ranges
 
 

@@ -1,11 +1,14 @@
 """All that decides how a float program becomes a typed one."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import numpy as np
 
 from npubridge.ir.tensor import Array, Interval, Quant, Tensor
+
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -55,12 +58,15 @@ class Recipe:
     tied: Collection[Tensor] = ()
     # Where they are not plain 8 bits. A float op that has one is quantized dynamically.
     formats: Mapping[Tensor, Format] = field(default_factory=dict)
+    # Of the channels that weights read, by which a bias takes up the mean error of rounding.
+    means: Mapping[Tensor, Array] = field(default_factory=dict)
+    # Lookups whose table is also the weights of a layer, and so is stored as those are.
+    tied_tables: Collection[Tensor] = ()
+    # The last rounding of each large constant, with what it depended on. Recipes may share it.
+    memo: dict[Tensor, tuple[Hashable, Any]] = field(default_factory=dict)
 
-
-@dataclass(frozen=True)
-class Step:
-    """An accuracy step that was tried, and its gain on held-out samples."""
-
-    name: str
-    gain_db: float
-    kept: bool
+    def remembered(self, tensor: Tensor, key: Hashable, compute: Callable[[], Value]) -> Value:
+        if tensor not in self.memo or self.memo[tensor][0] != key:
+            self.memo[tensor] = key, compute()
+        value: Value = self.memo[tensor][1]
+        return value

@@ -6,7 +6,9 @@ together (the GPTQ method of Frantar et al., 2022). The bias takes the mean erro
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -22,32 +24,47 @@ _MAX_ELEMENTS = 2**22  # of those rows together
 _MAX_COLUMNS = 288  # that compensate for each other
 _THOROUGH = 6  # times as many of both, where weights are a large part of the error
 _BLOCK = 24
+_FEW_COLUMNS = 64
+_COARSER = np.linspace(1, 1.25, 24)  # the scales that are tried for so few, over the finest
 _MIN_ROWS = 256  # for a regression
 _TRUST = 0.7  # the share of it that is applied, since rows of one sample repeat each other
 
 
+@dataclass(frozen=True)
+class LayerInputs:
+    """What each sample gives one use of some weights."""
+
+    op: Tensor
+    quant: Quant
+    factor: float  # that turns the values into steps
+    rounded: list[Array]
+    exact: list[Array] | None  # if the weights are to make up for the error in the others
+
+
+@dataclass(frozen=True)
+class _Patches:
+    """In the steps of the first use. A column is one tap of one channel."""
+
+    rounded: Array  # [parts, rows, columns]
+    errors: Array | None
+    # [parts, 1, columns]. A bias error survives pooling, so these are over every position.
+    mean: Array
+    exact_mean: Array
+
+
 def fitted_weights(
-    op: Tensor,
-    recipe: Recipe,
-    x: Quant,
-    quantized: list[Array],
-    exact: list[Array] | None,
-    thorough: bool,
-) -> Weights:
-    """From each sample's input to the op. With the exact ones too, it makes up for their error."""
-    rows, bias = weights.stored_weights(op, recipe)
-    count, filters, parts = (
-        groups(op),
-        len(rows),
-        _parts(op, _MAX_COLUMNS * (_THOROUGH if thorough else 1)),
-    )
-    most = min(_ROWS, _MAX_ELEMENTS // (rows.shape[1] * count)) * (_THOROUGH if thorough else 1)
-    places = _places(op, len(quantized), most)
-    given = _patches(quantized, places, parts, 1.0, x.zero)
-    centred = given - given.mean(axis=1, keepdims=True)
-    covariance = _shrunk(centred.swapaxes(1, 2) @ centred / given.shape[1], given.shape[1])
-    # A bias error survives pooling, so the means are over every position.
-    wanted = got = _mean_patch(op, (each - np.float32(x.zero) for each in quantized), parts)
+    layers: Sequence[Tensor], recipe: Recipe, uses: Sequence[LayerInputs], thorough: bool
+) -> list[Weights]:
+    """For layers that read the same patches. The first use is the first layer's."""
+    op, x, effort = layers[0], uses[0].quant, _THOROUGH if thorough else 1
+    stored = [weights.stored_weights(layer, recipe) for layer in layers]
+    rows, bias = map(np.concatenate, zip(*stored, strict=True))
+    count, filters, parts = groups(op), len(rows), _parts(op, _MAX_COLUMNS * effort)
+    most = min(_ROWS, _MAX_ELEMENTS // (rows.shape[1] * count)) * effort
+    seen = _pooled([_seen(use, recipe, parts, most // len(uses), x.scale) for use in uses])
+    centred, length = seen.rounded, seen.rounded.shape[1]
+    centred -= centred.mean(axis=1, keepdims=True)
+    covariance = _shrunk(centred.swapaxes(1, 2) @ centred / length, length)
 
     # Weights are held as [parts, columns, filters of the part's group].
     split = (count, filters // count, -1, parts // count, op.inputs[0].shape[-1] // parts)
@@ -60,30 +77,70 @@ def fitted_weights(
         return held.reshape(arranged).transpose(0, 4, 3, 1, 2).reshape(filters, -1)
 
     adapted = original = as_held(rows)
-
-    if exact is not None:
-        factors = np.asarray(recipe.factors.get(op.inputs[0], 1) / np.float32(x.scale), np.float32)
-        # What lies outside the range was cut on purpose, and is too rare to fit.
-        first, last = (end / x.scale for end in x.interval)
-        wanted = _mean_patch(op, (np.clip(each * factors, first, last) for each in exact), parts)
-        if given.shape[1] >= _MIN_ROWS:
-            errors = np.clip(_patches(exact, places, parts, factors, 0), first, last) - given
-            explained = np.linalg.solve(
-                covariance, centred.swapaxes(1, 2) @ errors / given.shape[1]
-            )
-            adapted = original + _TRUST * explained.astype(np.float32) @ original
+    if seen.errors is not None and length >= _MIN_ROWS:
+        explained = np.linalg.solve(covariance, centred.swapaxes(1, 2) @ seen.errors / length)
+        adapted = original + _TRUST * explained.astype(np.float32) @ original
+        rows = as_rows(adapted)
     if op in recipe.quants and recipe.types[op] in QUANTIZED:
-        scales, zero = weights.weight_grid(op, recipe, as_rows(adapted), bias, x, recipe.quants[op])
+        y = max((recipe.quants[layer] for layer in layers), key=lambda quant: quant.scale)
+        scales, zero = weights.weight_grid(op, recipe, rows, bias, x, y)
     else:
-        scales, zero = weights.symmetric_scales(as_rows(adapted), recipe.formats[op]), 0
-    by_block = np.broadcast_to(scales.reshape(len(scales), -1), (filters, scales[0].size))
-    steps = as_held(np.repeat(by_block, rows.shape[1] // by_block.shape[1], axis=1))
+        scales, zero = weights.symmetric_scales(rows, recipe.formats[op]), 0
     low, high = weights.weight_limits(op, recipe, x)
-    whole = _round_in_turn(adapted, steps, _feedback(covariance), (low - zero, high - zero))
-    shift = wanted @ original - got @ (whole * steps)
+    limits, feedback = (low - zero, high - zero), _feedback(covariance)
+    if scales.shape == (filters,) and parts == count and rows.shape[1] <= _FEW_COLUMNS:
+        by_group = scales.reshape(count, 1, -1)
+        scales = _luckiest_scales(adapted, by_group, covariance, feedback, limits).ravel()
+    if scales.ndim == 1:
+        by_filter = np.broadcast_to(scales, filters).reshape(count, 1, -1)
+        steps = np.broadcast_to(by_filter.repeat(parts // count, axis=0), adapted.shape)
+    else:
+        steps = as_held(np.repeat(scales, rows.shape[1] // scales.shape[1], axis=1))
+    whole = _round_in_turn(adapted, steps, feedback, limits)
+    shift = seen.exact_mean @ original - seen.mean @ (whole * steps)
     bias = bias + shift.reshape(count, -1, filters // count).sum(axis=1).ravel() * x.scale
-    stored = (whole + zero).astype("uint8" if x.dtype == "uint8" else "int8")
-    return Weights(as_rows(stored), scales, zero, bias)
+    codes = as_rows((whole + zero).astype("uint8" if x.dtype == "uint8" else "int8"))
+    ends = list(accumulate((layer.shape[-1] for layer in layers), initial=0))
+    return [
+        Weights(codes[a:z], scales[a:z] if layers[1:] else scales, zero, bias[a:z])
+        for a, z in pairwise(ends)
+    ]
+
+
+def _seen(use: LayerInputs, recipe: Recipe, parts: int, rows: int, step: float) -> _Patches:
+    op, x, unit = use.op, use.quant, np.float32(use.quant.scale / step)
+    places = _places(op, len(use.rounded), rows)
+    rounded = _patches(use.rounded, places, parts, float(unit) * use.factor, x.zero)
+    mean = _mean_patch(op, use.rounded, parts, x.zero) * unit * use.factor
+    if use.exact is None:
+        return _Patches(rounded, None, mean, mean)
+    factors = np.asarray(recipe.factors.get(op.inputs[0], 1) / np.float32(step), np.float32)
+    # What lies outside the range was cut on purpose, and is too rare to fit.
+    first, last = (end / step for end in x.interval)
+    exact = [np.clip(each * factors, first, last) for each in use.exact]
+    errors = _patches(exact, places, parts, 1.0, 0) - rounded
+    return _Patches(rounded, errors, mean, _mean_patch(op, exact, parts, 0))
+
+
+def _pooled(each: Sequence[_Patches]) -> _Patches:
+    if len(each) == 1:
+        return each[0]
+    errors, rows = [e.errors for e in each if e.errors is not None], [e.rounded for e in each]
+    means = np.average([(e.mean, e.exact_mean) for e in each], 0, [r.shape[1] for r in rows])
+    return _Patches(np.concatenate(rows, 1), np.concatenate(errors, 1) if errors else None, *means)
+
+
+def _luckiest_scales(
+    exact: Array, scales: Array, covariance: Array, feedback: Array, limits: tuple[int, int]
+) -> Array:
+    """A filter of few weights lies much nearer to some grids than to others, so try several."""
+    offered = np.concatenate([scales * np.float32(each) for each in _COARSER], axis=2)
+    wanted = np.tile(exact, len(_COARSER))
+    steps = np.broadcast_to(offered, wanted.shape)
+    errors = _round_in_turn(wanted, steps, feedback, limits) * steps - wanted
+    noise = np.einsum("pcf,pcf->pf", errors, covariance @ errors)
+    best = noise.reshape(len(exact), len(_COARSER), -1).argmin(axis=1)
+    return np.asarray(scales[:, 0] * _COARSER[best], np.float32)
 
 
 def _parts(op: Tensor, columns: int) -> int:
@@ -113,18 +170,20 @@ def _patches(
 ) -> Array:
     """[parts, rows, columns], where a column is one tap of one channel."""
     picked = [x.reshape(-1, x.shape[-1])[own] for x, own in zip(samples, places, strict=True)]
-    patches = (np.concatenate(picked, dtype=np.float32) - np.float32(zero)) * factors
+    patches = np.concatenate(picked, dtype=np.float32)
+    patches -= np.float32(zero)
+    patches *= factors
     patches[places.reshape(len(patches), -1) < 0] = 0
     cut = patches.reshape(*patches.shape[:2], parts, -1).transpose(2, 0, 3, 1)
     return np.ascontiguousarray(cut).reshape(parts, len(patches), -1)
 
 
-def _mean_patch(op: Tensor, samples: Iterable[Array], parts: int) -> Array:
+def _mean_patch(op: Tensor, samples: Sequence[Array], parts: int, zero: int) -> Array:
     """[parts, 1, columns]."""
-    total, count = np.zeros(op.inputs[0].shape, np.float32), 0
+    count = len(samples)
+    total = np.full(op.inputs[0].shape, -zero * count, np.float32)
     for sample in samples:
         total += sample
-        count += 1
     if op.op == "conv":
         patch = windows(total, op.inputs[1].shape[1:3], **_geometry(op)).mean((0, 1, 2), np.float64)
     else:

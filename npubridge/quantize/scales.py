@@ -1,11 +1,12 @@
-"""One scale for each tensor. Tensors that a kernel ties together share theirs, by union-find."""
+"""One scale for each tensor. Tensors that a kernel ties together share theirs."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from npubridge.ir.bounds import hull
+from npubridge.ir.bounds import clamped, hull
 from npubridge.ir.ops import SPECS, Scales
 from npubridge.ir.program import Program
+from npubridge.ir.sets import DisjointSets
 from npubridge.ir.tensor import QUANTIZED, UNBOUNDED, Interval, Quant, Tensor
 from npubridge.quantize.ranges import keeps_order
 from npubridge.quantize.weights import covering
@@ -24,25 +25,35 @@ class _Group:
     ceiling: Interval = UNBOUNDED
     has_other_readers: bool = False
     symmetric: bool = False
-    parent: "_Group | None" = None
+    number: int = 0
 
-    def root(self) -> "_Group":
-        root = self
-        while root.parent:
-            root = root.parent
-        if root is not self:
-            self.parent = root
-        return root
 
-    def absorb(self, other: "_Group") -> None:
-        if other is not self:
-            other.parent = self
-            self.interval = hull([self.interval, other.interval])
-            self.ceiling = (
-                max(self.ceiling[0], other.ceiling[0]),
-                min(self.ceiling[1], other.ceiling[1]),
-            )
-            self.has_other_readers |= other.has_other_readers
+class _Groups:
+    """The group of each tensor."""
+
+    def __init__(self) -> None:
+        self._sets, self._by_root = DisjointSets(), dict[int, _Group]()
+        self._numbers: dict[Tensor, int] = {}
+
+    def __contains__(self, tensor: Tensor) -> bool:
+        return tensor in self._numbers
+
+    def __getitem__(self, tensor: Tensor) -> _Group:
+        return self._by_root[self._sets.find(self._numbers[tensor])]
+
+    def add(self, tensor: Tensor, group: _Group) -> _Group:
+        (group.number,) = self._sets.new()
+        self._numbers[tensor], self._by_root[group.number] = group.number, group
+        return group
+
+    def absorb(self, group: _Group, other: _Group) -> None:
+        if other is group:
+            return
+        self._sets.join((group.number, other.number))
+        self._by_root[self._sets.find(group.number)] = group
+        group.interval = hull([group.interval, other.interval])
+        group.ceiling = clamped(group.ceiling, other.ceiling)
+        group.has_other_readers |= other.has_other_readers
 
 
 def is_negligible_addend(op: Tensor, ranges: Mapping[Tensor, Interval], dtype: str) -> bool:
@@ -61,13 +72,13 @@ def plan_scales(
     """The scale that each tensor should get; for a float one, where an integer op reads it."""
     tensors = [tensor for tensor in program.tensors() if tensor.dtype == FLOAT]
     given = _source_scales(tensors, types)
-    groups: dict[Tensor, _Group] = {}
+    groups = _Groups()
     for tensor in tensors:
         readers = [types[reader] for reader in tensor.readers if types.get(reader) in QUANTIZED]
         dtype = types[tensor] if types.get(tensor) in QUANTIZED else next(iter(readers), "int8")
         if tensor not in ranges:
             continue
-        group = groups[tensor] = _Group(dtype, ranges[tensor], given.get(tensor))
+        group = groups.add(tensor, _Group(dtype, ranges[tensor], given.get(tensor)))
         # Pixels that span [-a, a] would all lie halfway between two of 256 levels, where each
         # device rounds its own way.
         group.symmetric = tensor.op == "input" and ranges[tensor][0] == -ranges[tensor][1]
@@ -77,11 +88,11 @@ def plan_scales(
             group.fixed = None
         if tensor.op not in ("input", "pin") and types.get(tensor) in QUANTIZED:
             _apply_kernel_rule(tensor, group, groups, ranges)
-        groups[tensor].root().has_other_readers |= not tensor.has_one_reader
+        groups[tensor].has_other_readers |= not tensor.has_one_reader
     for op in tensors:
         if symmetric_matmul and op.op == "matmul" and op.inputs[1] in groups:
-            groups[op.inputs[1]].root().symmetric = True
-    roots = {tensor: group.root() for tensor, group in groups.items()}
+            groups[op.inputs[1]].symmetric = True
+    roots = {tensor: groups[tensor] for tensor in tensors if tensor in groups}
     return {t: g.fixed or covering(g.interval, g.dtype, g.symmetric) for t, g in roots.items()}
 
 
@@ -102,7 +113,7 @@ def _source_scales(tensors: list[Tensor], types: Mapping[Tensor, str]) -> dict[T
 
 
 def _apply_kernel_rule(
-    op: Tensor, group: _Group, groups: dict[Tensor, _Group], ranges: Mapping[Tensor, Interval]
+    op: Tensor, group: _Group, groups: _Groups, ranges: Mapping[Tensor, Interval]
 ) -> None:
     spec = SPECS[op.op]
     if spec.fixed_output:
@@ -110,12 +121,14 @@ def _apply_kernel_rule(
         if group.dtype == "int16":
             group.fixed = Quant("int16", 2.0**-15)
     elif spec.scales is Scales.SAME or is_negligible_addend(op, ranges, group.dtype):
-        parts = [groups[t].root() for t in op.operands if t in groups]
-        _tie(op, group, [part for part in dict.fromkeys(parts) if part.dtype == group.dtype])
-    elif op.op == "add" and (scores := _masked_scores(op, ranges)) in groups:
+        parts = [groups[t] for t in op.operands if t in groups]
+        _tie(
+            op, groups, group, [part for part in dict.fromkeys(parts) if part.dtype == group.dtype]
+        )
+    elif op.op == "add" and (scores := _masked_scores(op, ranges)) and scores in groups:
         # At one scale, adding a mask's zeros rounds nothing.
-        if (part := groups[scores].root()).dtype == group.dtype and not part.fixed:
-            part.absorb(group)
+        if (part := groups[scores]).dtype == group.dtype and not part.fixed:
+            groups.absorb(part, group)
     elif (clamp := op.attrs.get("clamp", UNBOUNDED)) != written_clamp(op, group.dtype):
         group.ceiling = clamp
 
@@ -130,10 +143,10 @@ def _masked_scores(op: Tensor, ranges: Mapping[Tensor, Interval]) -> Tensor | No
     return None
 
 
-def _tie(op: Tensor, group: _Group, parts: list[_Group]) -> None:
+def _tie(op: Tensor, groups: _Groups, group: _Group, parts: list[_Group]) -> None:
     if len(op.inputs) == 1 and not op.attrs.get("value") and parts:
         # Such a kernel passes on its input's scale, whatever was planned.
-        parts[0].absorb(group)
+        groups.absorb(parts[0], group)
         return
     if group.fixed is None:
         # Parts with a scale of their own give it to the rest, if it spans them all.
@@ -153,7 +166,7 @@ def _tie(op: Tensor, group: _Group, parts: list[_Group]) -> None:
             joint, group.ceiling, step / 2
         )
         if part.fixed or (keeps_clamps and not (too_coarse and part.has_other_readers)):
-            group.absorb(part)
+            groups.absorb(group, part)
 
 
 def _width(interval: Interval) -> float:

@@ -3,37 +3,44 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from npubridge.execute.samples import Role
 from npubridge.ir.tensor import Array, Tensor
 
 
 @dataclass(frozen=True)
+class Extremes:
+    """[rows, channels]. A row is of some samples in one role, and the rows go by role."""
+
+    lows: Array
+    highs: Array
+    rows: tuple[int, ...]  # up to and with each role
+    samples: tuple[int, ...]  # likewise
+
+
+@dataclass(frozen=True)
 class Statistics:
-    """Each row holds the extremes of some samples, which are all held out or all not."""
-
-    columns: Mapping[Tensor, slice]  # one for each channel, or one in all
-    peak_columns: Mapping[Tensor, int]  # of softmaxes: the lowest of their rows' peaks
-    minima: Array
-    maxima: Array
-    counts: Array  # of samples in each row
-    is_held_out: Array
-
-    @property
-    def count(self) -> int:
-        return int(self.counts.sum())
+    extremes: Mapping[Tensor, Extremes]
+    row_peaks: Mapping[Tensor, Extremes]  # of the input of an op that compares along rows
+    means: Mapping[Tensor, Array]  # of each channel that weights read
+    last_role: Role = Role.TEST  # of the samples that count
 
     def __contains__(self, tensor: Tensor) -> bool:
-        return tensor in self.columns
+        return tensor in self.extremes
+
+    def count(self, tensor: Tensor) -> int:
+        return self.extremes[tensor].samples[self.last_role]
 
     def lows(self, tensor: Tensor) -> Array:
-        return self.minima[:, self.columns[tensor]]
+        found = self.extremes[tensor]
+        return found.lows[: found.rows[self.last_role]]
 
     def highs(self, tensor: Tensor) -> Array:
-        return self.maxima[:, self.columns[tensor]]
+        found = self.extremes[tensor]
+        return found.highs[: found.rows[self.last_role]]
 
-    def lowest_peak(self, softmax: Tensor) -> float:
-        return float(self.minima[:, self.peak_columns[softmax]].min())
+    def lowest_peak(self, op: Tensor) -> float:
+        found = self.row_peaks[op]
+        return float(found.lows[: found.rows[self.last_role]].min())
 
-    def without_held_out(self) -> "Statistics":
-        kept = ~self.is_held_out
-        fields = ("minima", "maxima", "counts", "is_held_out")
-        return replace(self, **{name: getattr(self, name)[kept] for name in fields})
+    def up_to(self, role: Role) -> "Statistics":
+        return replace(self, last_role=role)

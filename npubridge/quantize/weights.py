@@ -1,8 +1,11 @@
 """Quantizing weights, biases and other constants."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from npubridge.ir.matching import by_input_channel
+from npubridge.ir.ops.spatial import windows
 from npubridge.ir.tensor import QUANTIZED, Array, Interval, Quant, Tensor, constant
 from npubridge.quantize.recipe import Format, Recipe, Weights
 
@@ -36,14 +39,16 @@ def at_least(quant: Quant, scale: float) -> Quant:
 
 def stored_weights(op: Tensor, recipe: Recipe) -> tuple[Array, Array]:
     """The real weights as [out, rest] and the bias, between equalized tensors."""
-    x, weight, bias = op.inputs
-    rows, offsets = weight.value, bias.value
+    x, rows = op.inputs[0], op.inputs[1].value
     if x in recipe.factors:
         rows = rows * by_input_channel(op, 1 / recipe.factors[x])
     rows = rows.reshape(len(rows), -1)
-    if op in recipe.factors:
-        rows, offsets = rows * recipe.factors[op][:, None], offsets * recipe.factors[op]
-    return rows, offsets
+    rows = rows * recipe.factors[op][:, None] if op in recipe.factors else rows
+    return rows, stored_bias(op, recipe)
+
+
+def stored_bias(op: Tensor, recipe: Recipe) -> Array:
+    return np.asarray(op.inputs[2].value * recipe.factors.get(op, np.float32(1)))
 
 
 def source_grid(weight: Tensor, dtype: str) -> tuple[Array, int] | None:
@@ -69,11 +74,16 @@ def bias_type(x: Quant) -> str:
     return "int64" if x.dtype == "int16" else "int32"
 
 
+def _smallest_scales(bias: Array, x: Quant, y: Quant) -> Array:
+    by_bias = np.abs(bias) / _BIAS_LIMITS[bias_type(x)]
+    return np.asarray(np.maximum(by_bias, y.scale * 2.0**-30) / x.scale)
+
+
 def weight_grid(
     op: Tensor, recipe: Recipe, rows: Array, bias: Array, x: Quant, y: Quant
 ) -> tuple[Array, int]:
     """Scales that fit the weights, hold the bias, and that the kernel can requantize from."""
-    floor = np.maximum(np.abs(bias) / _BIAS_LIMITS[bias_type(x)], y.scale * 2.0**-30) / x.scale
+    floor = _smallest_scales(bias, x, y)
     if (given := source_grid(op.inputs[1], x.dtype)) and (given[0] * 2 >= floor).all():
         return given
     if x.dtype == "uint8":
@@ -106,8 +116,10 @@ def _block_errors(blocks: Array, scales: Array, stored: Format) -> Array:
 
 def nearest(rows: Array, scales: Array, zero: int, bias: Array, limits: tuple[int, int]) -> Weights:
     steps = scales.reshape(len(scales), -1, 1)
-    quantized = np.rint(rows.reshape(len(rows), steps.shape[1], -1) / steps).reshape(rows.shape)
-    quantized = np.clip(quantized + zero, *limits, out=quantized)
+    quantized = rows.reshape(len(rows), steps.shape[1], -1) / steps
+    quantized = np.rint(quantized, out=quantized).reshape(rows.shape)
+    quantized += zero
+    quantized.clip(*limits, out=quantized)
     return Weights(quantized.astype(np.uint8 if limits[1] > 127 else np.int8), scales, zero, bias)
 
 
@@ -122,9 +134,45 @@ def weight_limits(op: Tensor, recipe: Recipe, x: Quant) -> tuple[int, int]:
 
 
 def rounded(op: Tensor, recipe: Recipe, x: Quant, y: Quant) -> Weights:
-    rows, bias = stored_weights(op, recipe)
-    scales, zero = weight_grid(op, recipe, rows, bias, x, y)
-    return nearest(rows, scales, zero, bias, weight_limits(op, recipe, x))
+    """To the nearest step, with the mean error that this causes taken off the bias."""
+    factors = [recipe.factors.get(each, np.ones(1, np.float32)) for each in (op.inputs[0], op)]
+
+    def compute() -> Weights:
+        rows, bias = stored_weights(op, recipe)
+        scales, zero = weight_grid(op, recipe, rows, bias, x, y)
+        found = nearest(rows, scales, zero, bias, weight_limits(op, recipe, x))
+        if op.inputs[0] not in recipe.means or op.op == "conv_transpose":
+            return found
+        means = _mean_inputs(op, recipe.means[op.inputs[0]] * factors[0])
+        exact, steps = (np.einsum("oi,oi->o", each, means) for each in (rows, found.quantized))
+        shift = exact - (steps - zero * means.sum(axis=1)) * scales
+        return replace(found, bias=bias + np.nan_to_num(shift, posinf=0, neginf=0))
+
+    key = x.dtype, recipe.formats.get(op), *(each.tobytes() for each in factors)
+    found = recipe.remembered(op, key, compute)
+    floor = _smallest_scales(found.bias, x, y)
+    return found if (found.scales > 2 * floor).all() else compute()
+
+
+def _mean_inputs(op: Tensor, means: Array) -> Array:
+    """[out, rest]: the mean of what each weight multiplies."""
+    weight, by_weight = op.inputs[1], by_input_channel(op, means)
+    if op.op == "conv":
+        ones = np.ones((1, *op.inputs[0].shape[1:3], 1), np.float32)
+        geometry = (op.attrs[key] for key in ("strides", "pads", "dilations"))
+        by_weight = by_weight * windows(ones, weight.shape[1:3], *geometry).mean((0, 1, 2))
+    flat = by_weight.reshape(len(by_weight), -1)
+    return np.broadcast_to(flat, (weight.shape[0], flat.shape[1]))
+
+
+def table_as_weights(table: Tensor, dtype: str) -> Weights:
+    """The rows of a table, rounded as those of a layer in this type are."""
+    rows = table.value
+    if dtype != "uint8":
+        return nearest(rows, symmetric_scales(rows, Format()), 0, np.zeros(0), Format().limits)
+    whole = covering((float(rows.min()), float(rows.max())), dtype)
+    scales = np.array([whole.scale], np.float32)
+    return nearest(rows, scales, whole.zero, np.zeros(0), QUANTIZED[dtype])
 
 
 def weight_tensor(weights: Weights, shape: tuple[int, ...], stored: Format) -> Tensor:

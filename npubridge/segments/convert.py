@@ -18,6 +18,7 @@ from npubridge.interface.sampling import read_frames, with_own_state
 from npubridge.options import Options, names
 from npubridge.options.selection import Selector
 from npubridge.pipeline.convert import convert
+from npubridge.pipeline.prepare import Job
 from npubridge.report.text import counted
 from npubridge.samples.batches import peek
 from npubridge.samples.feeds import InputSpec, Samples, is_random
@@ -88,7 +89,7 @@ def convert_segments(
         else:
             options.progress(f"Converting segment {index}")
             samples = calibration if feeds is None else _picked(feeds, list(part.inputs))
-            result = convert(part, _options_for(part, sweep, options), samples)
+            result = convert([Job(part, _options_for(part, sweep, options), samples)])
             if not any(isinstance(earlier, TfliteSegment) for earlier in segments):
                 warn_of_normalisation(result, options)
             segments.append(TfliteSegment(result))

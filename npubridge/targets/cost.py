@@ -15,12 +15,12 @@ _DEEP, _UNCACHED_SLOWDOWN = 256, 5
 
 @dataclass(frozen=True)
 class Throughput:
-    """Rates are for one cycle in 8 bits. The defaults are for an NPU of which nothing is known."""
+    """Rates are for one cycle in 8 bits. The defaults guess at the NPU of a phone."""
 
-    macs: float = 256
-    elements: float = 10  # read or written
-    casts: float = 5  # elements that change their type
-    overhead: float = 256  # cycles for any op
+    macs: float = 2048
+    elements: float = 64  # read or written
+    casts: float = 32  # elements that change their type
+    overhead: float = 1024  # cycles for any op
     lanes: int = 32  # a filter on fewer channels is no faster
     depthwise_slowdown: float = 10
     softmax_passes: int = 4

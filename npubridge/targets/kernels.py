@@ -1,7 +1,6 @@
 """Which kernel an op of the float graph will get, and what the target will say of it."""
 
 from collections.abc import Collection
-from copy import copy
 from dataclasses import replace
 
 from npubridge.ir.ops import SPECS, Scales, is_weighted
@@ -42,12 +41,6 @@ class Kernels:
         self.quantized = any(each in QUANTIZED for each in (self.default, *others))
         self._verdicts: dict[tuple[Tensor, str], bool] = {}
         self._sum = Tensor("add", (1, 1, 1, 1), FLOAT, (Tensor("input", (1, 1, 1, 1)),) * 2)
-
-    def afresh(self) -> "Kernels":
-        """A copy for another program. Verdicts are kept by op, and would hold on to this one."""
-        other = copy(self)
-        other._verdicts = {}
-        return other
 
     @property
     def wider(self) -> str | None:

@@ -10,7 +10,7 @@ from npubridge.ir.ops import encode
 from npubridge.ir.program import is_op, upstream
 from npubridge.ir.tensor import Tensor, integers
 
-METADATA_VERSION = 1  # of the entry "npubridge"
+METADATA_VERSION = 2  # of the entry "npubridge", where the file has several signatures
 
 
 @dataclass(eq=False)

@@ -30,7 +30,11 @@ class Session:
     """One loaded file. Inputs and outputs go by position, in the file's own types."""
 
     def __init__(
-        self, content: bytes, backend: Backend = "xnnpack", model: FileModel | None = None
+        self,
+        content: bytes,
+        backend: Backend = "xnnpack",
+        model: FileModel | None = None,
+        signature: str | None = None,
     ) -> None:
         """`model` lets a failure name its source node."""
         self._model = model
@@ -43,17 +47,40 @@ class Session:
             )
             self._interpreter.allocate_tensors()
         # The wrapper's own details copy every scale, which is slow with many outputs.
-        self._inputs = [int(index) for index in self._interpreter._interpreter.InputIndices()]
-        self._outputs = [int(index) for index in self._interpreter._interpreter.OutputIndices()]
+        self._native, self._subgraph = self._interpreter._interpreter, 0
+        self._inputs = [int(index) for index in self._native.InputIndices()]
+        self._outputs = [int(index) for index in self._native.OutputIndices()]
+        self._key: str | None = None
+        self.input_aliases: dict[str, str] = {}  # the tensor behind each name in the signature
+        if signature is not None:
+            self.select(signature)
+
+    @property
+    def signatures(self) -> list[str]:
+        return list(self._native.GetSignatureDefs())
+
+    def select(self, signature: str) -> None:
+        """Run this entry point from now on. The writer numbers its ports in their order."""
+        if signature == self._key:
+            return
+        ports = self._native.GetSignatureDefs()[signature]
+        self._key, self._subgraph = signature, self._native.GetSubgraphIndexFromSignature(signature)
+        self._inputs, self._outputs = (sorted(ports[k].values()) for k in ("inputs", "outputs"))
+        self.input_aliases = {
+            alias: self._native.TensorName(index, self._subgraph)
+            for alias, index in ports["inputs"].items()
+        }
+        with self._explained():
+            self._native.AllocateTensors(self._subgraph)
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         """One run, as on a newly loaded file: an LSTM's own state starts from zero."""
-        self._interpreter.reset_all_variables()
+        self._native.ResetVariableTensors()
         for index, value in zip(self._inputs, inputs, strict=True):
-            self._interpreter.set_tensor(index, value)
+            self._native.SetTensor(index, value, self._subgraph)
         with self._explained():
-            self._interpreter.invoke()
-        return [self._interpreter.get_tensor(index) for index in self._outputs]
+            self._native.Invoke(self._subgraph)
+        return [self._native.GetTensor(index, self._subgraph) for index in self._outputs]
 
     def delegated(self) -> set[int]:
         """The indices of the operators that XNNPACK took."""

@@ -148,8 +148,9 @@ def _packed(values: Array) -> Array:
 
 def _entry_point(file: _File, model: FileModel, number: int, name: str) -> tuple[Place, Place]:
     """The model's subgraph and its signature."""
-    out, ports = file.out, [*model.inputs.items(), *model.outputs.items()]
-    graph = _Subgraph(file, {tensor: name for name, tensor in ports})
+    # A state may have one name on both sides of the signature, but each tensor has its own.
+    names = {x: name + "_out" * (name in model.inputs) for name, x in model.outputs.items()}
+    out, graph = file.out, _Subgraph(file, names | {x: name for name, x in model.inputs.items()})
     sides = [
         {name: graph.index(tensor) for name, tensor in side.items()}
         for side in (model.inputs, model.outputs)

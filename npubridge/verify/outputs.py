@@ -1,145 +1,193 @@
-"""Running the written file, and measuring it against the source on samples that it never saw."""
+"""Running the written file, and measuring it against the source on samples that chose nothing."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import statistics
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
-from npubridge.ir.interpret import work
-from npubridge.ir.tensor import Array
-from npubridge.pipeline.prepare import Prepared
-from npubridge.pipeline.recipes import Decision
-from npubridge.quantize.calibrate import Sample
-from npubridge.quantize.measure import decibels, energy
-from npubridge.quantize.realize import QuantizedGraph
-from npubridge.quantize.store import Store
-from npubridge.quantize.taps import Feed
-from npubridge.report import Report
+from npubridge.execute.runner import run_all
+from npubridge.execute.samples import Feed, Sample
+from npubridge.interface.module import Entry, Module
+from npubridge.ir.interpret import affordable
+from npubridge.ir.tensor import Array, Tensor
+from npubridge.quantize.figure import Meter, compared, standard_error
+from npubridge.quantize.graph import QuantizedGraph
 from npubridge.report.data import PortEntry
-from npubridge.report.entries import port_entry
-from npubridge.result import run_real
 from npubridge.tflite.model import FileModel
-from npubridge.tflite.runtime import Session
+from npubridge.tflite.runtime import Backend, Session
 from npubridge.tflite.writer import write
-from npubridge.verify.reference import by_source, compared, unlike_parts
+from npubridge.tune.evaluate import metric_of
+from npubridge.tune.search import Outcome
+from npubridge.verify.reference import Outputs, Tests, worst_agreement_db
+from npubridge.verify.tasks import task_figures
 
-Run = Callable[[Feed], list[Array]]
+Run = Callable[[Feed], Outputs]
 _OWN_SAMPLES = 2  # on which the file itself is compared with its copy
 _CHANCE = 2.0  # the file's noise can be this many times the copy's by chance
 _SLOW_WORK = 4e9  # int16 multiply-accumulates, past which one sample must do
-_SEQUENCE_WORK = 2e10  # multiply-accumulates that numpy may spend on a sequence
+_SEQUENCE_WORK = 2e11  # multiply-accumulates for all frames of a sequence
+_SAME_STATE_DB = 60.0
+_METER_SAMPLES = 32
 
 
-@dataclass
-class _Errors:
-    """Of one output: the energies of signal and error in each part, and the largest error."""
-
-    parts: list[Array]  # which elements belong to each; empty if the output is judged whole
-    signal: Array
-    noise: Array
-    peak: float = 0.0
-
-    def add(self, wanted: Array, got: Array) -> None:
-        for index, part in enumerate(self.parts or [np.ones(wanted.shape, bool)]):
-            signal, error = compared(wanted[part], got[part])
-            self.signal[index] += energy(signal)
-            self.noise[index] += energy(error)
-            self.peak = max(self.peak, float(np.abs(error).max(initial=0.0)))
+@dataclass(frozen=True)
+class Measured:
+    outputs: tuple[PortEntry, ...]
+    metric: float | None
+    count: int  # of the samples that were scored
+    frames: int = 0  # that ran in a row, on the file's own state
 
 
-def measured_outputs(
-    decision: Decision, content: bytes, file: FileModel, report: Report, samples: Sequence[Sample]
-) -> tuple[PortEntry, ...]:
-    """Each output's error on the held-out samples.
+def measured(
+    module: Module,
+    entry: Entry,
+    outcome: Outcome,
+    written: tuple[bytes, FileModel],
+    ports: Sequence[PortEntry],
+    tests: Tests,
+    samples: Sequence[Sample],
+) -> Measured:
+    """Each output's error on the test samples.
 
     The file's ranges include those samples, which would flatter it. So they run through a copy
     whose ranges leave them out. A few also run through the file, to catch faults of its own.
     """
+    content, file = written
     slow = sum(op.macs for op in file.operators if op.output.dtype == "int16") > _SLOW_WORK
+    feeds, key = [feed for feed, _ in tests], entry.key if entry.prefix else None
+
+    def own(backend: Backend) -> Run:
+        return _runner(entry, Session(content, backend, file, key), file)
+
+    copy = None
+    if outcome.test_recipe and outcome.form.kernels.quantized:
+        typed = QuantizedGraph(
+            outcome.form.program, outcome.test_recipe, module.inputs, simulate=True
+        )
+        copy = typed.model(entry.inputs, entry.outputs, entry.prefix)
     # XNNPACK runs some invalid files, so the builtin kernels must run this one too.
-    own = _runner(Session(content, "builtin", file), report)
-    if not slow:
-        own(samples[0].feed)
-        own = _runner(Session(content, "xnnpack", file), report)
-    parts = list(unlike_parts(decision.model, samples))
-    copy = _held_out_runner(decision, report)
-    if copy is None:
-        return _entries(report, _errors(parts, samples, (own(each.feed) for each in samples)))
-    results = [copy(each.feed) for each in samples]
-    errors = _errors(parts, samples, results)
-    few = samples[: 1 if slow else _OWN_SAMPLES]
-    of_file = _errors(parts, few, (own(each.feed) for each in few))
-    for total, in_file, in_copy in zip(errors, of_file, _errors(parts, few, results), strict=True):
-        excess = np.maximum(in_file.noise - _CHANCE * in_copy.noise, 0)
-        total.noise += excess * len(samples) / len(few)
-        total.peak = max(total.peak, in_file.peak)
-    return _entries(report, errors)
+    of_file = [own("builtin")(feeds[0])]
+    frames = _sequence(entry, tests, samples)
+    if not slow or not copy:
+        of_file = list(
+            map(own("xnnpack"), feeds if not copy and not frames else feeds[:_OWN_SAMPLES])
+        )
+    if frames:
+        run = _runner(entry, Session(write(copy), model=copy), copy) if copy else own("xnnpack")
+        by_frame = _rolled_out(entry, run, frames, feeds)
+        tests = [(feed, wanted) for feed, wanted in tests if id(feed) in by_frame]
+        results, of_file = [by_frame[id(feed)] for feed, _ in tests], []
+    else:
+        results = _in_blocks(entry, copy, feeds) if copy else of_file
+    expected = [wanted for _, wanted in tests]
+    outputs = tuple(
+        _with_errors(
+            entry,
+            port,
+            outcome.form.program.outputs[name],
+            *([each[name] for each in side] for side in (expected, results, of_file)),
+        )
+        for port in ports
+        for name in [entry.prefix + port.name]
+    )
+    scores = map(partial(metric_of, module), results, expected)
+    metric = statistics.fmean(scores) if module.options.metric else None
+    return Measured(outputs, metric, len(tests), len(frames))
 
 
-def over_sequence(
-    decision: Decision, content: bytes, report: Report, store: Store
-) -> tuple[tuple[PortEntry, ...], int]:
-    """The errors when the file and the source each run on their own state, and the frames run."""
-    model = decision.model
-    run = _held_out_runner(decision, report) or _runner(Session(content), report)
-    count = min(len(store), max(16, int(_SEQUENCE_WORK / work(model.source))))
-    frames = replace(store, offsets=store.offsets[:count])
-    wanted = [
-        Sample([], each)
-        for each in _rolled_out(model, frames, lambda feed: by_source(model, feed).expected)
-    ]
-    parts = list(unlike_parts(model, wanted))
-    return _entries(report, _errors(parts, wanted, _rolled_out(model, frames, run))), count
+def _sequence(entry: Entry, tests: Tests, samples: Sequence[Sample]) -> Sequence[Sample]:
+    """The samples up to the last affordable test, if each has the state that the last left."""
+    if not entry.has_state or not samples:
+        return ()
+    places = {id(sample): index for index, sample in enumerate(samples)}
+    states = {entry.prefix + n: entry.prefix + p.state for n, p in entry.inputs.items() if p.state}
+    feed, wanted = tests[0]
+    for after in samples[places[id(feed)] + 1 :][:1]:
+        if (
+            worst_agreement_db({n: wanted[out] for n, out in states.items()}, after)
+            < _SAME_STATE_DB
+        ):
+            return ()
+    most = affordable(entry.source.ops(), _SEQUENCE_WORK, 16, len(samples))
+    return samples[: max((n + 1 for f, _ in tests if (n := places[id(f)]) < most), default=0)]
 
 
-def _rolled_out(model: Prepared, frames: Store, run: Run) -> Iterator[list[Array]]:
-    results: dict[str, Array] = {}
+def _rolled_out(
+    entry: Entry, run: Run, frames: Sequence[Sample], kept: Sequence[Feed]
+) -> dict[int, Outputs]:
+    states = {entry.prefix + n: entry.prefix + p.state for n, p in entry.inputs.items() if p.state}
+    state: Feed = {}
+    found, wanted = {}, set(map(id, kept))
     for frame in frames:
-        pairs = zip(model.inputs.values(), frame, strict=True)
-        values = run([results.get(port.state, x) if port.state else x for port, x in pairs])
-        results = dict(zip(model.outputs, values, strict=True))
-        yield values
+        results = run({**frame, **state})
+        state = {name: results[output] for name, output in states.items()}
+        if id(frame) in wanted:
+            found[id(frame)] = results
+    return found
 
 
-def _runner(session: Session, report: Report) -> Run:
-    return lambda feed: run_real(session, report, feed)
+def _stored(entry: Entry, file: FileModel, feed: Feed) -> dict[str, Array]:
+    return {
+        name: x.quant.encode(value)
+        if x.quant and value.dtype.kind == "f"
+        else value.astype(x.dtype)
+        for name, x in file.inputs.items()
+        for value in [feed[entry.prefix + name]]
+    }
 
 
-def _held_out_runner(decision: Decision, report: Report) -> Run | None:
-    """Runs a copy of the file whose ranges leave out the held-out samples."""
-    model = decision.model
-    if decision.check_recipe is None or not model.kernels.quantized:
-        return None
-    file = QuantizedGraph(model.program, decision.check_recipe, model.inputs, simulate=True).model(
-        model.outputs
+def _real(entry: Entry, file: FileModel, values: Sequence[Array]) -> Outputs:
+    return {
+        entry.prefix + name: x.quant.decode(value)
+        if x.quant and dtype == "float32"
+        else value.astype(dtype)
+        for (name, x), value in zip(file.outputs.items(), values, strict=True)
+        for dtype in [entry.outputs[name].source_dtype]
+    }
+
+
+def _runner(entry: Entry, session: Session, file: FileModel) -> Run:
+    return lambda feed: _real(entry, file, session.run([*_stored(entry, file, feed).values()]))
+
+
+def _in_blocks(entry: Entry, file: FileModel, feeds: Sequence[Feed]) -> list[Outputs]:
+    outputs = list(file.outputs.values())
+    results = run_all(file.inputs, outputs, [_stored(entry, file, feed) for feed in feeds])
+    return [_real(entry, file, [values[x] for x in outputs]) for values in results]
+
+
+def _with_errors(
+    entry: Entry,
+    port: PortEntry,
+    tensor: Tensor,
+    wanted: Sequence[Array],
+    got: Sequence[Array],
+    of_file: Sequence[Array],
+) -> PortEntry:
+    meter = Meter(tensor, wanted[:_METER_SAMPLES])
+    energies = np.array(list(map(meter.energies, wanted, got)))
+    total = energies.sum(axis=0)
+    if of_file:
+        in_file = sum(map(meter.energies, wanted, of_file), np.zeros_like(total))
+        excess = in_file[:, 1] - _CHANCE * energies[: len(of_file), :, 1].sum(axis=0)
+        total[:, 1] += np.maximum(excess, 0) * len(wanted) / len(of_file)
+    pairs = (*zip(wanted, got, strict=True), *zip(wanted, of_file, strict=False))
+    parts, varying = meter.parts_db(total), meter.varying_db(total)
+    error, layout = standard_error(meter.snr_db, energies), entry.outputs[port.name]
+    tasks: Mapping[str, float] = task_figures(
+        entry.source.outputs[port.name],
+        *([layout.from_file(x) for x in side] for side in (wanted, got)),
     )
-    inputs, outputs = (
-        tuple(map(port_entry, ports.values(), tensors.values()))
-        for ports, tensors in ((model.inputs, file.inputs), (model.outputs, file.outputs))
+    return replace(
+        port,
+        snr_db=round(meter.snr_db(total), 1),
+        parts_snr_db=tuple(round(each, 1) for each in parts) if parts[1:] else (),
+        varying_snr_db=varying and round(varying, 1),
+        uncertainty_db=round(error, 1) if len(wanted) > 1 else None,
+        max_error=max(float(np.abs(compared(*pair)[1]).max()) for pair in pairs),
+        agreement=tasks.get("agreement"),
+        cosine=tasks.get("cosine"),
+        equal_share=tasks.get("equal_share"),
     )
-    return _runner(
-        Session(write(file), "xnnpack", file), replace(report, inputs=inputs, outputs=outputs)
-    )
-
-
-def _errors(
-    parts: Sequence[list[Array]], samples: Sequence[Sample], results: Iterable[list[Array]]
-) -> list[_Errors]:
-    errors = [_Errors(each, *np.zeros((2, len(each) or 1))) for each in parts]
-    for sample, values in zip(samples, results, strict=False):
-        for each, wanted, got in zip(errors, sample.expected, values, strict=False):
-            each.add(wanted, got)
-    return errors
-
-
-def _entries(report: Report, errors: Sequence[_Errors]) -> tuple[PortEntry, ...]:
-    entries = []
-    for entry, each in zip(report.outputs, errors, strict=True):
-        ratios = tuple(
-            round(decibels(*pair), 1) for pair in zip(each.signal, each.noise, strict=True)
-        )
-        parts = ratios if each.parts else ()
-        entries.append(
-            replace(entry, snr_db=min(ratios), parts_snr_db=parts, max_error=min(each.peak, 3e38))
-        )
-    return tuple(entries)

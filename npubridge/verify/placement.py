@@ -2,15 +2,17 @@
 
 from dataclasses import replace
 
+from npubridge import progress
 from npubridge.errors import ConversionError
+from npubridge.interface.module import Entry
 from npubridge.ir.tensor import Tensor
 from npubridge.options import Options
-from npubridge.pipeline.prepare import Prepared
 from npubridge.report import Report, fit
 from npubridge.report.entries import op_entries, port_entry, rule_entries
 from npubridge.report.text import counted, fallbacks
 from npubridge.targets.partition import partition
 from npubridge.tflite.model import FileModel
+from npubridge.tune.forms import Form
 from npubridge.verify.compiler import can_measure_memory, measure_memory
 
 _QUICK_FOR_VELA = 2**21  # bytes; it needs a second or two for each megabyte of weights
@@ -27,7 +29,7 @@ def with_vela_memory(report: Report, content: bytes, options: Options) -> Report
         return report
     if is_hurried and not options.sram_budget:
         return report
-    options.progress("Measuring memory with Vela")
+    progress.stage("Measuring memory with Vela")
     try:
         return measure_memory(options.target, content, report)
     except ConversionError as error:
@@ -35,9 +37,9 @@ def with_vela_memory(report: Report, content: bytes, options: Options) -> Report
 
 
 def placement_report(
-    model: Prepared, options: Options, file: FileModel, errors: dict[Tensor, tuple[float, float]]
+    entry: Entry, form: Form, file: FileModel, errors: dict[Tensor, tuple[float, float]]
 ) -> Report:
-    target = options.target
+    options, target = entry.options, entry.options.target
     for op in filter(target.is_too_new, file.operators):
         is_half = "float16" in (op.inputs[0].dtype, op.output.dtype)
         fix = (
@@ -52,13 +54,13 @@ def placement_report(
     forced = {
         op
         for op in file.operators
-        if options.cpu and model.selects(options.cpu, op.sources, op.name)
+        if options.cpu and entry.selector.selects(options.cpu, op.sources, op.name)
     }
     places = partition(file, target, forced, options.min_subgraph_size)
-    modules = {name: node.modules for name, node in model.nodes.items()}
+    modules = {name: node.modules for name, node in entry.nodes.items()}
     ops = op_entries(file, places, errors, modules)
-    inputs = tuple(map(port_entry, model.inputs.values(), file.inputs.values()))
-    outputs = tuple(map(port_entry, model.outputs.values(), file.outputs.values()))
+    inputs = tuple(map(port_entry, entry.inputs.values(), file.inputs.values()))
+    outputs = tuple(map(port_entry, entry.outputs.values(), file.outputs.values()))
     retyped = (
         f"{port.name!r} is {port.source_dtype} in the source and {port.dtype} in the file, since "
         f"{_RETYPED[port.source_dtype]}."
@@ -68,14 +70,14 @@ def placement_report(
     memory = fit.estimated_memory(file, target, ops, options.sram_budget)
     report = Report(
         target.name,
-        model.kernels.precision,
+        form.kernels.precision,
         None,
         inputs,
         outputs,
         ops,
-        rule_entries(model.fusions),
-        rule_entries(model.rewrites),
-        notes=(*model.notes, *retyped, *fit.transpose_notes(file, ops)),
+        rule_entries(form.fusions),
+        rule_entries(form.rewrites),
+        notes=(*entry.notes, *retyped, *fit.transpose_notes(file, ops)),
         warnings=(*fit.missing_kernels(file, target, ops), *fit.budget_warnings(memory)),
         min_runtime=fit.min_runtime(file),
         placement_for=fit.placement_basis(target),

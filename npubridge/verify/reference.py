@@ -1,138 +1,101 @@
 """What the file should compute: the results of the graph as it was read, before any rule."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Mapping
 
 import numpy as np
 
 from npubridge import fusions
-from npubridge.ir.interpret import interpret, work
-from npubridge.ir.ops import SPECS, Layout, evaluate
-from npubridge.ir.program import Program, upstream
+from npubridge.execute.samples import Feed
+from npubridge.interface.module import Entry, Module
+from npubridge.ir.interpret import affordable, interpret
+from npubridge.ir.program import Program
 from npubridge.ir.rewrite import Journal, Rule, rewrite
 from npubridge.ir.tensor import Array, Interval, Tensor
 from npubridge.layout.boundary import apply_layouts
-from npubridge.pipeline.prepare import Prepared
-from npubridge.quantize.calibrate import Sample
-from npubridge.quantize.measure import decibels, energy
-from npubridge.quantize.taps import Feed
+from npubridge.quantize.figure import agreement_db
+from npubridge.tune.forms import Form
 
-# numpy is slow, so it gets about this many multiply-accumulates.
-_WORK = 2e9
+_WORK = 2e9  # numpy is slow, so it gets about this many multiply-accumulates
 _AGREES_DB = 70.0
 _DOUBTFUL_SAMPLES = 6
-_UNLIKE = 16.0  # parts of an output that differ this much are judged separately
+
+Outputs = Mapping[str, Array]
+Tests = list[tuple[Feed, Outputs]]
 
 
-def by_source(model: Prepared, feed: Feed) -> Sample:
-    given = {p.name: p.from_file(x) for p, x in zip(model.inputs.values(), feed, strict=True)}
-    results = interpret(model.source, given)
-    return Sample(feed, [port.to_file(results[port.name]) for port in model.outputs.values()])
+def references(entry: Entry, tests: Tests) -> tuple[Tests, bool]:
+    """The source's results in place of the lowered float program's, and whether the two agree.
 
-
-def references(model: Prepared, checks: Sequence[Sample]) -> list[Sample]:
-    """The source's results for the checks.
-
-    numpy computes the first few. If the lowered float program agrees with it on those, its results
-    serve for the rest. If not, only a few samples are returned, all by numpy.
+    numpy computes the first few. If they agree, the program's results serve for the rest. If not,
+    only a few tests are returned, all by numpy.
     """
-    count = max(1, int(_WORK / work(model.source)))
-    exact = [by_source(model, each.feed) for each in checks[:count]]
-    if min(map(agreement_db, exact, checks)) >= _AGREES_DB:
-        return [*exact, *checks[count:]]
-    return [*exact, *(by_source(model, each.feed) for each in checks[count:_DOUBTFUL_SAMPLES])]
+    count = affordable(entry.source.ops(), _WORK, 1, len(tests))
+    exact: Tests = [(feed, entry.by_source(feed)) for feed, _ in tests[:count]]
+    pairs = zip(exact, tests, strict=False)
+    if all(worst_agreement_db(wanted, got) >= _AGREES_DB for (_, wanted), (_, got) in pairs):
+        return [*exact, *tests[count:]], True
+    more = tests[count:_DOUBTFUL_SAMPLES]
+    return [*exact, *((feed, entry.by_source(feed)) for feed, _ in more)], False
 
 
-def agreement_db(wanted: Sample, got: Sample) -> float:
-    pairs = (compared(*pair) for pair in zip(wanted.expected, got.expected, strict=False))
-    return min(decibels(energy(signal), energy(error)) for signal, error in pairs)
+def worst_agreement_db(wanted: Outputs, got: Outputs) -> float:
+    return min((agreement_db(value, got[name]) for name, value in wanted.items()), default=math.inf)
 
 
-def compared(wanted: Array, got: Array) -> tuple[Array, Array]:
-    """The finite part of the signal, and the error there. A lost finite value is a vast error."""
-    finite = np.isfinite(wanted)
-    signal = wanted[finite].astype(np.float64)
-    return signal, np.nan_to_num(got[finite] - signal, nan=3e38, posinf=3e38, neginf=3e38)
+def part_for(entry: Entry, program: Program) -> Program:
+    """A copy of one signature's part of a module's program."""
+    copy = program.copy()[0]
+    inputs, outputs = (
+        {entry.prefix + name: tensors[entry.prefix + name] for name in ports}
+        for ports, tensors in ((entry.inputs, copy.inputs), (entry.outputs, copy.outputs))
+    )
+    return Program(inputs, outputs)
 
 
-def rule_errors(model: Prepared, sample: Sample) -> dict[Rule, float]:
+def rule_errors(module: Module, entry: Entry, form: Form, feed: Feed) -> dict[Rule, float]:
     """What each approximate rule, and each of the user's, alone leaves of the float result."""
-    fired = [*model.fusions.counts, *model.rewrites.counts]
-    own = {
-        each.name
-        for each in (*fusions.registered(), *model.kernels.target.rewrites)
-        if not _is_built_in(each)
-    }
-    found = {}
-    for each in fired:
+    given = (*fusions.registered(), *form.kernels.target.rewrites)
+    own, found = {each.name for each in given if not is_built_in(each)}, {}
+    for each in [*form.fusions.counts, *form.rewrites.counts]:
         if each.name not in own and not each.approximate:
             continue
-        is_fusion = each in model.whole_fusions.counts
-        start = model.source.copy()[0] if is_fusion else model.whole.copy()[0]
-        program = apply_layouts(start, model.inputs, model.outputs) if is_fusion else start
-        feed = dict(zip(program.inputs, sample.feed, strict=True))
-        before = interpret(program, feed)
-        rewrite(
-            program, [each, *fusions.in_force(fusions.PATTERNS)] if is_fusion else [each], Journal()
-        )
-        after = interpret(program, feed)
-        found[each] = agreement_db(*(Sample(sample.feed, [*r.values()]) for r in (before, after)))
+        if each in module.fusions.counts:
+            program = apply_layouts(entry.source.copy()[0], entry.inputs, entry.outputs)
+            rules = [each, *fusions.in_force(fusions.PATTERNS)]
+            values: Feed = {name: feed[entry.prefix + name] for name in entry.inputs}
+        else:
+            program, rules, values = part_for(entry, form.fused), [each], feed
+            for op in program.ops():  # A rough form is asked for only as the program is lowered.
+                op.attrs = {**op.attrs, "rough": True} if op.op == "gelu" else op.attrs
+        before = interpret(program, values)
+        rewrite(program, rules, Journal())
+        found[each] = worst_agreement_db(before, interpret(program, values))
     return found
 
 
-def _is_built_in(rule: Rule) -> bool:
+def is_built_in(rule: Rule) -> bool:
     return rule.function.__module__.startswith("npubridge.")
 
 
-def made_up_feed(program: Program, ranges: Mapping[Tensor, Interval]) -> Feed:
-    """Noise within each input's range, or 0 to 1. Integers suit indices, masks and divisors."""
-    generator = np.random.default_rng(0)
+def made_up_feed(entry: Entry, program: Program, ranges: Mapping[Tensor, Interval]) -> Feed:
+    """Noise within the source's scale, or 0 to 1. Integers suit indices, masks and divisors."""
+    generator, feed = np.random.default_rng(0), {}
     indexes = any(
         op.op == "gather" and op.inputs[0].shape[op.attrs["axis"]] == 1 for op in program.ops()
     )
-    return [
-        np.asarray(generator.uniform(*ranges.get(x, (0, 1)), x.shape), x.dtype)
-        if x.dtype == "float32"
-        else np.full(x.shape, not indexes, x.dtype)
-        for x in program.inputs.values()
-    ]
-
-
-def unlike_parts(model: Prepared, samples: Sequence[Sample]) -> Iterator[list[Array]]:
-    """For each output, where its parts lie if they differ in size, as boxes and scores do."""
-    for index, (name, tensor) in enumerate(model.source.outputs.items()):
-        if (labels := _origins(tensor)) is None:
-            yield []
-            continue
-        labels = model.outputs[name].to_file(labels)
-        values = np.max(
-            [np.abs(np.nan_to_num(each.expected[index], posinf=0, neginf=0)) for each in samples],
-            axis=0,
+    for name, port in entry.inputs.items():
+        x = program.inputs[entry.prefix + name]
+        low, high = ranges[x] if x in ranges and _has_source_scale(x) else (0, 1)
+        value = generator.uniform(low, high, x.shape) if x.dtype == "float32" else not indexes
+        feed[entry.prefix + name] = np.full(
+            x.shape, np.round(value) if port.mean else value, x.dtype
         )
-        peaks = np.zeros(labels.max() + 1)
-        np.maximum.at(peaks, labels.ravel(), values.ravel())
-        small = (peaks * _UNLIKE <= peaks.max())[labels]
-        yield [~small, small] if values[small].any() else []
+    return feed
 
 
-def _origins(output: Tensor) -> Array | None:
-    """For each element, the number of the computed tensor from which joins and moves bring it."""
-
-    def passes(op: Tensor) -> bool:
-        spec = SPECS.get(op.op)
-        is_unary = spec and spec.layout is Layout.ELEMENTWISE and len(op.operands) == 1
-        return bool(spec and (spec.moves_only or (is_unary and op.operands[0].shape == op.shape)))
-
-    steps = upstream([output], lambda t: not passes(t))
-    if output.dtype != "float32" or not any(op.op == "concat" for op in steps):
-        return None
-    labels: dict[Tensor, Array] = {}
-    for op in steps:
-        for x in op.inputs:
-            if x not in labels:
-                labels[x] = np.full(x.shape, len(labels) + 1, np.int32)
-        if SPECS[op.op].moves_only:
-            attrs = {**op.attrs, "value": 0} if op.op == "pad" else op.attrs
-            labels[op] = evaluate(op.op, [labels[x] for x in op.inputs], attrs, "int32")
-        else:
-            labels[op] = labels[op.operands[0]]
-    return labels[output]
+def _has_source_scale(tensor: Tensor) -> bool:
+    return any(
+        reader.op == "pin" or (reader.op == "transpose" and _has_source_scale(reader))
+        for reader in tensor.readers
+    )

@@ -6,15 +6,14 @@ import numpy as np
 import pytest
 
 from npubridge import convert_subgraph, fusions
-from npubridge.api import make_options
-from npubridge.balance import STEPS, balanced
+from npubridge.balance import STEPS, Balancer
 from npubridge.balance.observe import observe
-from npubridge.frontend.readers import read_model
+from npubridge.execute.samples import SampleFile, stored
 from npubridge.ir.interpret import interpret
 from npubridge.ir.rewrite import Journal, rewrite
-from npubridge.pipeline.prepare import laid_out, lowered, prepare
-from npubridge.quantize.store import Store
-from tests.support import Net, fired, op_counts, oracle, random_feeds, snr, worst_snr
+from npubridge.tune.choices import FormChoices
+from npubridge.tune.forms import laid_out, lowered
+from tests.support import Net, fired, op_counts, oracle, prepared, random_feeds, snr, worst_snr
 from tests.transformers import sentences, transformer
 
 KINDS = {
@@ -27,13 +26,12 @@ KINDS = {
 
 
 def rewritten(model, feeds, names, target):
-    options = make_options(target)
-    made = prepare(read_model(model), options)
-    store = Store.of((list(feed.values()) for feed in feeds), io.BytesIO(), len(feeds[0]))
-    program, done = balanced(made.whole, observe(made.whole, store, made.kernels), names)
+    module = prepared(model, target)[0]
+    seen = observe(module.program, stored(feeds, SampleFile(io.BytesIO())), module.kernels)
+    program, done = Balancer(module.program, seen).balanced(names)
     whole = program.copy()[0]
     rewrite(program, fusions.fusions(), Journal())
-    return whole, lowered(made, laid_out(program, Journal()), options).program, done
+    return whole, lowered(module, laid_out(program, Journal()), FormChoices()).program, done
 
 
 def assert_equal_in_float(model, feeds, names, target="apu"):
@@ -91,8 +89,7 @@ def scored(model, target, **options):
 def test_a_fast_conversion_gives_no_noise_and_stays_on_the_npu(kind, target, monkeypatch):
     model = transformer(**KINDS[kind])
     good, result = scored(model, target, effort="fast")
-    monkeypatch.setattr("npubridge.pipeline.recipes.can_rebalance", lambda _: False)
-    monkeypatch.setattr("npubridge.pipeline.trials.can_rebalance", lambda _: False)
+    monkeypatch.setattr("npubridge.tune.moves.can_balance", lambda _: False)
     assert good > max(18, scored(model, target, effort="fast")[0] + 8)
     assert result.report.subgraphs == 1
     assert {op.op for op in result.report.cpu_ops} <= {"GATHER", "CAST", "QUANTIZE"}
@@ -104,7 +101,11 @@ def test_the_report_names_each_rewrite_with_its_gain():
     steps = {step.name: step for step in result.report.steps}
     assert steps["rotation of the residual stream"].kept
     assert steps["rotation of the residual stream"].gain_db > 3
-    assert all(step.gain_db > 0 for name, step in steps.items() if name in STEPS and step.kept)
+    # What is said to be kept is in the file, and what is not is not.
+    assert steps["two-pass norms"].kept == bool(fired(result)["two_pass_norm"])
+    assert steps["scales for each attention head"].kept == (op_counts(result)["SOFTMAX"] > 2)
+    assert steps["separate outlier neurons"].kept
+    assert steps["separate outlier neurons"].time_ratio > 1
     assert result.report.outputs[0].snr_db == pytest.approx(score, abs=3)
 
 

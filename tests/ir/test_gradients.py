@@ -3,13 +3,10 @@
 import numpy as np
 import pytest
 
-from npubridge.api import make_options
-from npubridge.frontend.readers import read_model
-from npubridge.ir.gradients import _RULES, backward, through_clamp
-from npubridge.ir.ops import evaluate
-from npubridge.pipeline.prepare import prepare
+from npubridge.ir.gradients import _RULES, backward, has_gradient, through_clamp
+from npubridge.ir.ops import SPECS, evaluate
 from npubridge.quantize.sensitivity import backward_passes
-from tests.support import Net, random_feeds
+from tests.support import Net, prepared, random_feeds
 
 IMAGE, STEP = (2, 4, 7, 6), 1e-5
 
@@ -40,6 +37,10 @@ GRAPHS = [
     lambda n, x: n.MatMul(x, n.Transpose(n.Tanh(x), perm=[0, 1, 3, 2])),
     lambda n, x: n.MatMul(x, n.input(1, 4, 6, 3)),
     lambda n, x: n.Softmax(x),
+    lambda n, x: n.ReduceProd(n.Relu(x), [1]),
+    lambda n, x: n.CumSum(x, np.int64(2)),
+    lambda n, x: n.TopK(x, [3], outputs=2)[0],
+    lambda n, x: n.HardSwish(n.Mul(x, 3)),
     lambda n, x: n.LogSoftmax(x),
     lambda n, x: n.Sub(n.ReduceMax(x, [2]), n.Mul(n.ReduceMin(x, [3]), n.ReduceSum(x, [1]))),
     lambda n, x: n.LayerNormalization(x, n.normal(6)),
@@ -57,7 +58,7 @@ GRAPHS = [
 def ops_with_operands(build):
     net = Net(20)
     model = net.model(build(net, net.input(*IMAGE)))
-    program = prepare(read_model(model), make_options("xnnpack", precision="float32")).program
+    program = prepared(model, "xnnpack", precision="float32")[1].program
     (feed,) = random_feeds(model, 1)
     values = {x: feed[name] for name, x in program.inputs.items()}
     for op in program.ops():
@@ -85,23 +86,31 @@ def test_a_gradient_predicts_the_effect_of_a_small_change(build):
             assert predicted == pytest.approx(effects.sum(), abs=0.01 * np.linalg.norm(effects)), op
 
 
+def test_every_op_of_a_file_has_a_rule():
+    """Ops that give integers pass no gradient on, and the others here never reach calibration."""
+    written = {name for name, spec in SPECS.items() if spec.encode}
+    lacking = {name for name in written if not has_gradient(name)}
+    assert lacking == {"arg_max", "arg_min", "top_indices", "lookup"}
+
+
 def test_every_rule_is_checked():
-    """A source's scale rounds, so it has no finite difference."""
+    """A source's scale rounds, and tests of caches cover the writes."""
     checked = {op.op for build in GRAPHS for op, *_ in ops_with_operands(build)}
-    assert _RULES.keys() - checked == {"pin"}
+    assert _RULES.keys() - checked <= {"pin", "write", "update_slice", "blend"}
 
 
 def test_a_pass_that_stops_early_gives_the_same_gradients():
     net = Net(20)
     stem = net.conv(net.input(*IMAGE), 4, 4, 3, p=1)
     model = net.model(net.Add(net.Sigmoid(net.Tanh(stem)), stem))
-    program = prepare(read_model(model), make_options("xnnpack", precision="float32")).program
-    feeds = [list(feed.values()) for feed in random_feeds(model, 1)]
+    program = prepared(model, "xnnpack", precision="float32")[1].program
+    feeds = random_feeds(model, 1)
     (tanh,) = (op for op in program.ops() if op.op == "tanh")
+    levels = dict.fromkeys(program.outputs, 1.0)
     whole, part = (
         {
             visit.op: visit.gradient
-            for visit in backward_passes(program, feeds, until=until)
+            for visit in next(backward_passes(program, feeds, levels, list, until))
             if visit.op.op in ("conv", "tanh")
         }
         for until in (None, [tanh])

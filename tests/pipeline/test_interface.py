@@ -9,10 +9,9 @@ from onnx import TensorProto, parser
 from PIL import Image
 
 from npubridge import ConversionError, convert_segments, convert_subgraph
-from npubridge.api import make_options
-from npubridge.frontend.readers import read_model
+from npubridge.api import make_jobs
 from npubridge.interface.sampling import file_feeds
-from npubridge.pipeline.prepare import prepare
+from npubridge.pipeline.prepare import translated
 from tests.support import Net, op_counts, oracle, random_feeds, snr, worst_snr
 
 STATE = {"h": "next:0"}
@@ -88,13 +87,12 @@ def test_frames_alone_calibrate_on_the_models_own_state():
     for x in frames:
         wanted.append({"x": x, "h": h})
         h = oracle(model, wanted[-1:])[0]["next:0"]
-    options = make_options("xnnpack", state=STATE)
-    made = prepare(read_model(model), options)
+    (made,) = translated(make_jobs(graph=model, target="xnnpack", state=STATE))
     assert made.inputs["h"].state == "next:0"
-    got = [h for _, h in file_feeds(made, options, iter(frames))]
+    got = [feed["h"] for feed in file_feeds(made, iter(frames))]
     np.testing.assert_allclose(got, [feed["h"] for feed in wanted], atol=1e-5)
     given = [{**feed, "h": feed["h"] + 1} for feed in wanted]
-    got = [h for _, h in file_feeds(made, options, iter(given))]
+    got = [feed["h"] for feed in file_feeds(made, iter(given))]
     np.testing.assert_array_equal(got, [feed["h"] for feed in given])
 
 

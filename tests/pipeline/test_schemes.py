@@ -9,7 +9,16 @@ import pytest
 from npubridge import ConversionError, convert_subgraph
 from npubridge.frontend.readers import read_model
 from tests.quantize.test_search import kept, long_model, unseen_snr
-from tests.support import Net, fired, op_counts, operators, oracle, random_feeds, snr, worst_snr
+from tests.support import (
+    Net,
+    fired,
+    op_counts,
+    operators,
+    oracle,
+    random_feeds,
+    snr,
+    worst_snr,
+)
 from tests.validation.conftest import named_python
 
 LAYERS = ("stem", "block.0/conv", "block.1/conv", "head")
@@ -166,7 +175,9 @@ def test_mixed_precision_keeps_the_scales_of_the_source():
     net = Net()
     x = net.conv(net.input(1, 4, 6, 6), 4, 4)
     x = net.DequantizeLinear(net.QuantizeLinear(x, 0.04, np.int8(0)), 0.04, np.int8(0))
-    convert(net.model(net.conv(x, 4, 4)), "ethos-u", precision="mixed")
+    result = convert(net.model(net.conv(x, 4, 4)), "ethos-u", precision="mixed")
+    scales = [t.quantization for *_, made in operators(result) for t in made if t.quantization]
+    assert (np.float32(0.04), 0) in [(each.scale[0], each.zeroPoint[0]) for each in scales]
 
 
 def test_an_int16_dense_layer_is_right_on_an_old_runtime(tmp_path):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from npubridge import ConversionError, convert_subgraph, fusions, register_fusion
-from npubridge.quantize import taps
+from npubridge.execute import cores, runner
 from tests.quantize.test_search import SPREAD, uneven, unseen_snr
 from tests.support import Net, oracle, random_feeds, snr, worst_snr
 
@@ -144,19 +144,19 @@ def test_a_state_has_one_scale_and_its_error_is_that_of_a_sequence(precision):
         return [each["y:0"] for each in results[1:]]
 
     real = snr(rolled_out(lambda feed: oracle(model, [feed])[0]), rolled_out(result.run))
-    assert result.report.checked_samples == len(frames)
+    assert result.report.checked_samples == len(frames) // 4
     assert result.report.outputs[0].snr_db == pytest.approx(real, abs=3)
 
 
 def test_parallel_branches_cost_work_in_proportion(monkeypatch):
-    loaded, load = [], taps.Session
+    loaded, load = [], runner.Session
 
     def counting(content, kernels, model):
         loaded.append(len(model.operators))
         return load(content, kernels, model)
 
-    monkeypatch.setattr(taps, "Session", counting)
-    monkeypatch.setattr(taps, "_MAX_WORKERS", 1)
+    monkeypatch.setattr(runner, "Session", counting)
+    monkeypatch.setattr(cores, "_MAX_WORKERS", 1)
 
     def operators_loaded(branches):
         net = Net()

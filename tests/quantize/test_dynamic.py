@@ -123,7 +123,9 @@ def test_vela_compresses_four_bit_values(monkeypatch):
 def test_a_target_that_gains_nothing_says_so(target):
     result = static(target, weight_bits=4, effort="fast")
     assert any("gains nothing" in warning for warning in result.report.warnings)
-    assert result.tflite == static(target, effort="fast").tflite
+    # The files differ only in the arguments that they record.
+    plain = static(target, effort="fast").tflite
+    assert result.tflite.replace(b'"weight_bits":4', b'"weight_bits":8') == plain
 
 
 def test_a_layer_named_float16_stays_so_among_4_bit_layers():

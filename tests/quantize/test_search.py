@@ -25,7 +25,7 @@ def unseen_snr(model, target="xnnpack", **options):
 
 
 def plain_snr(model, monkeypatch):
-    monkeypatch.setattr("npubridge.pipeline.recipes._RESCUE_BELOW_DB", -999)
+    monkeypatch.setattr("npubridge.tune.moves._NOISE_DB", -999)
     return unseen_snr(model, effort="fast")[0]
 
 
@@ -78,8 +78,7 @@ def test_equalization_rescues_per_tensor_weights():
 )
 def test_factors_pass_only_where_they_are_exact(middle, monkeypatch):
     """Every step is forced on, since the search would hide a wrong factor by dropping it."""
-    monkeypatch.setattr("npubridge.quantize.search._MIN_GAIN_DB", -999)
-    monkeypatch.setattr("npubridge.quantize.search._MAX_LOSS_DB", 999)
+    monkeypatch.setattr("npubridge.tune.score._LEAST_GAIN_DB", -999)
     net = Net()
     spread = np.geomspace(1, 1 / 6, 8).astype(np.float32).reshape(8, 1, 1, 1)
     x = net.Conv(net.input(1, 3, 6, 6), net.normal(8, 3, 1, 1, scale=0.1) * spread)
@@ -112,7 +111,8 @@ def test_a_search_is_no_worse_than_plain_ranges_and_repeats(effort):
     assert result.tflite == unseen_snr(model, effort=effort)[1].tflite
 
 
-def test_int16_is_far_finer_than_int8():
+def test_int16_is_far_finer_than_int8(monkeypatch):
+    monkeypatch.setattr("npubridge.tune.moves._NOISE_DB", -999)
     narrow, _ = unseen_snr(uneven("HardSwish"), "ethos-u", effort="fast")
     wide, result = unseen_snr(uneven("HardSwish"), "ethos-u", effort="fast", precision="int16")
     assert wide > narrow + 10

@@ -71,7 +71,8 @@ def test_an_own_file_gives_the_report_of_its_conversion(mixed_model, target, opt
     made, found = result.report, inspected(result.tflite, target)
     assert found.ops == tuple(replace(op, snr_db=None, own_snr_db=None) for op in made.ops)
     assert found.inputs == made.inputs
-    assert found.outputs == tuple(replace(p, snr_db=None, max_error=None) for p in made.outputs)
+    figures = ("snr_db", "max_error", "varying_snr_db", "agreement", "cosine", "equal_share")
+    assert found.outputs == tuple(replace(p, **dict.fromkeys(figures)) for p in made.outputs)
     assert (found.precision, found.file_bytes) == (made.precision, made.file_bytes)
 
 

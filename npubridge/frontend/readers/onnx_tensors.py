@@ -40,6 +40,7 @@ class TensorReader:
         # Elements and bytes that the model's own file does not bound.
         self._sparse_elements = 0
         self._external_bytes = 0
+        self._mapped: dict[Path, NDArray[np.uint8]] = {}
 
     def read(self, tensor: TensorProto | SparseTensorProto) -> NDArray[Any]:
         """Wide and half floats become float32 here, so that no weight is held twice."""
@@ -68,8 +69,8 @@ class TensorReader:
         bits = _PACKED_BITS.get(dtype.name, 8 * dtype.itemsize)
         content = self._external(tensor, (math.prod(shape) * bits + 7) // 8)
         if dtype.name not in _PACKED_BITS:
-            return np.frombuffer(content, dtype).reshape(shape)
-        inline = TensorProto(dims=shape, data_type=tensor.data_type, raw_data=content)
+            return np.require(content.view(dtype), requirements="A").reshape(shape)
+        inline = TensorProto(dims=shape, data_type=tensor.data_type, raw_data=content.tobytes())
         return numpy_helper.to_array(inline)
 
     def _sparse(self, tensor: SparseTensorProto) -> NDArray[Any]:
@@ -84,7 +85,8 @@ class TensorReader:
         dense.reshape(-1)[np.ravel_multi_index(places, shape)] = values
         return dense
 
-    def _external(self, tensor: TensorProto, size: int) -> bytes:
+    def _external(self, tensor: TensorProto, size: int) -> NDArray[np.uint8]:
+        """The bytes are mapped, so the system reads them when they are needed and can drop them."""
         entries = {entry.key: entry.value for entry in tensor.external_data}
         file = self._beside_model(entries.get("location", ""))
         offset = int(entries.get("offset", 0))
@@ -106,9 +108,10 @@ class TensorReader:
                     f"its data ends at byte {offset + size:,} of {file}, which has only "
                     f"{found:,}. Copy that file again, or run `git lfs pull`."
                 )
-            with file.open("rb") as stream:
-                stream.seek(offset)
-                return stream.read(size)
+            if file not in self._mapped:
+                whole = np.memmap(file, np.uint8, "r") if found else np.empty(0, np.uint8)
+                self._mapped[file] = np.asarray(whole)
+            return self._mapped[file][offset : offset + size]
         except OSError as error:
             raise ConversionError(
                 f"its data file {file} cannot be read: {error.strerror}. Check that file."

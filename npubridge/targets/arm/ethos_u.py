@@ -18,7 +18,10 @@ from npubridge.tflite.model import Operator
 _MAX_SUM = 8_323_072
 # Fitted to Vela's estimates for an Ethos-U65 with 256 MACs. Float ops fall to the microcontroller.
 _COST = Throughput(
+    macs=256,
+    elements=10,
     casts=1,
+    overhead=256,
     softmax_passes=10,
     cached_elements=2**19,
     fuses_tables=True,

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from npubridge.execute.taps import tap
 from npubridge.fusions.masks import HIDDEN, holds_vast_mask
 from npubridge.ir.bounds import bounds
 from npubridge.ir.builder import Builder
@@ -51,7 +52,6 @@ class QuantizedGraph:
         `simulate` computes int16 products in float, where LiteRT is 50 times faster.
         """
         self.program, self.recipe, self.simulate = program, recipe, simulate
-        self._states = {port.state: name for name, port in ports.items() if port.state}
         self._rounded: set[Tensor] = set()  # the tensors that have any integer op before them
         self.casts = Casts()
         self.typed: dict[Tensor, Tensor] = {}
@@ -78,21 +78,25 @@ class QuantizedGraph:
         stored = self.typed.get(tensor, tensor)
         return self.casts.to(stored, FLOAT, tensor.sources) if tensor.dtype == FLOAT else stored
 
-    def model(self, ports: Mapping[str, Port]) -> FileModel:
-        """The file, with its outputs in the types of these ports."""
-        outputs = {}
-        for name, tensor in self.program.outputs.items():
-            dtype = ports[name].dtype
+    def model(
+        self, inputs: Mapping[str, Port], outputs: Mapping[str, Port], prefix: str = ""
+    ) -> FileModel:
+        """The file for these ports, whose names in the program start with the prefix."""
+        given = {name: self.inputs[prefix + name] for name in inputs}
+        states = {port.state: given[name] for name, port in inputs.items() if port.state}
+        tensors, results = self.program.outputs, {}
+        for name, port in outputs.items():
+            tensor, dtype = tensors[prefix + name], port.dtype
             if tensor.dtype == FLOAT and dtype in QUANTIZED:
-                outputs[name] = self.operand(tensor, dtype)
-                if name in self._states:  # A device copies its bytes to the input.
-                    quant = self.inputs[self._states[name]].quant
-                    outputs[name] = self.casts.to(outputs[name], quant or dtype, (name,))
+                results[name] = self.operand(tensor, dtype)
+                if name in states:  # A device copies its bytes to the input.
+                    form = states[name].quant or dtype
+                    results[name] = self.casts.to(results[name], form, (name,))
             elif dtype == "float16":
-                outputs[name] = self.casts.to(self.real(tensor), dtype, (name,))
+                results[name] = self.casts.to(self.real(tensor), dtype, (name,))
             else:
-                outputs[name] = self.real(tensor)
-        return without_overwrites(file_model(self.inputs, outputs))
+                results[name] = self.real(tensor)
+        return without_overwrites(file_model(given, results))
 
     def operand(self, tensor: Tensor, dtype: str, reader: Tensor | None = None) -> Tensor:
         """A real tensor in an integer type, at whichever scale is nearest to hand."""
@@ -123,7 +127,7 @@ class QuantizedGraph:
         if tensor.dtype != FLOAT:
             return self.typed.get(tensor, tensor)
         if tensor.is_constant:
-            return _encoded(tensor.value, quant)
+            return self.recipe.remembered(tensor, quant, lambda: _encoded(tensor.value, quant))
         return self._quantized(tensor, quant, reader.sources)
 
     def _typed(self, op: Tensor) -> Tensor:
@@ -138,6 +142,8 @@ class QuantizedGraph:
         quant = self.recipe.quants[op]
         if is_negligible_addend(op, self.recipe.ranges, dtype):
             return self.operand(op.inputs[0], dtype, op)
+        if op in self.recipe.tied_tables:
+            return self._tied_lookup(op, dtype, quant)
         if SPECS[op.op].scales is Scales.SAME or op in self.recipe.tied:
             if len(op.inputs) == 1 and not op.attrs.get("value"):
                 x = self.operand(op.inputs[0], dtype, op)
@@ -201,20 +207,49 @@ class QuantizedGraph:
             return self.casts.to(self._clamped(op, result), quant)
         return self._clamped(op, _typed_like(op, [x, *constants], quant))
 
+    def _tied_lookup(self, op: Tensor, dtype: str, quant: Quant) -> Tensor:
+        """A layer has a scale for each row, and GATHER has one, so a second lookup gives them."""
+        table, ids = op.inputs[0], self.real(op.inputs[1])
+        rows = self.recipe.remembered(op, dtype, lambda: weights.table_as_weights(table, dtype))
+        narrow = rows.quantized.dtype.name
+        scales = np.broadcast_to(rows.scales, table.shape[:1])[:, None]
+        tables = (
+            constant(rows.quantized, Quant(narrow, 1.0, rows.zero)),
+            _encoded(scales, covering((0.0, float(scales.max())), narrow)),
+        )
+        parts = [replace(tap("gather", t, ids, axis=0), quant=t.quant) for t in tables]
+        for part in parts:
+            part.sources = op.sources
+        factors = [self.casts.to(t, t.quant.as_type(dtype)) for t in parts if t.quant]
+        quant = at_least(quant, _MARGIN * _product_scale(factors) / self._mul_limit(dtype))
+        return Tensor("mul", op.shape, dtype, tuple(factors), {}, op.sources, quant=quant)
+
     def _gate(self, op: Tensor, dtype: str, quant: Quant) -> Tensor:
         """A gate needs the real value of its equalized input, which a depthwise op restores."""
-        source = op.inputs[0]
-        addend = op.inputs[1].value.reshape(-1) if op.op == "add" else np.zeros(1)
-        kept = {key: value for key, value in op.attrs.items() if key == "clamp"}
-        affine = channel_affine(Builder(), source, 1 / self.recipe.factors[source], addend, **kept)
+        source, x = op.inputs[0], self.operand(op.inputs[0], dtype, op)
+        slope, addend, limits, inner = 1.0, np.zeros(1), op.attrs.get("clamp"), quant
+        if op.op == "add":
+            addend = op.inputs[1].value.reshape(-1)
+        elif op.op == "sigmoid":
+            inner = covering(SPECS[op.op].responds, dtype)
+        else:
+            slope, addend, limits = 1 / 6, np.full(1, 0.5), (0.0, 1.0)
+            inner = covering(limits, dtype)
+        clamp = {"clamp": limits} if limits else {}
+        factors = slope / self.recipe.factors[source]
+        affine = channel_affine(Builder(), source, factors, addend, **clamp)
         affine.sources = op.sources
-        x = self.operand(source, dtype, op)
         assert x.quant is not None
-        inner = quant if op.op == "add" else covering(SPECS[op.op].responds, dtype)
-        restored = self._weighted(
-            affine, x, weights.rounded(affine, Recipe(), x.quant, inner), inner
-        )
-        return restored if op.op == "add" else _typed_like(op, [restored], quant)
+        given = weights.rounded(affine, Recipe(), x.quant, inner)
+        restored = self._weighted(affine, x, given, inner)
+        if op.op != "hard_swish":
+            return restored if op.op == "add" else _typed_like(op, [restored], quant)
+        quant = at_least(quant, _MARGIN * _product_scale([x, restored]) / self._mul_limit(dtype))
+        return Tensor("mul", op.shape, dtype, (x, restored), {}, op.sources, quant=quant)
+
+    def _mul_limit(self, dtype: str) -> float:
+        limit = self.recipe.max_product_ratio or _MAX_MUL_RATIO
+        return min(limit, _MAX_UINT8_MUL_RATIO) if dtype == "uint8" else limit
 
     def _free(self, op: Tensor, dtype: str, quant: Quant) -> Tensor:
         inputs = [
@@ -227,9 +262,7 @@ class QuantizedGraph:
         if op.op in ("add", "sub"):
             quant = at_least(quant, max(scales) / _MAX_ADDEND_RATIO)
         elif op.op == "mul":
-            limit = self.recipe.max_product_ratio or _MAX_MUL_RATIO
-            limit = min(limit, _MAX_UINT8_MUL_RATIO) if dtype == "uint8" else limit
-            quant = at_least(quant, _MARGIN * math.prod(scales) / limit)
+            quant = at_least(quant, _MARGIN * math.prod(scales) / self._mul_limit(dtype))
         elif op.op == "matmul":
             quant = at_least(quant, _MARGIN * math.prod(scales) / _MAX_CONV_RATIO)
             if self.simulate and dtype == "int16":
@@ -274,12 +307,18 @@ class QuantizedGraph:
 
 
 def is_gate(op: Tensor) -> bool:
-    """Whether an op turns x into the g of a gated activation x * g."""
+    """Whether an op turns x into the g of a gated activation x * g, or is a whole hard-swish."""
+    if op.op == "hard_swish":
+        return op.rank == 4
     is_ramp = op.op == "add" and op.inputs[1].is_constant and "clamp" in op.attrs
     if not (is_ramp or op.op == "sigmoid") or op.rank != 4 or not op.has_one_reader:
         return False
     (product,) = op.readers
     return "responds" in product.attrs and product.inputs == (op.inputs[0], op)
+
+
+def _product_scale(factors: Iterable[Tensor]) -> float:
+    return math.prod(x.quant.scale for x in factors if x.quant)
 
 
 def _typed_like(op: Tensor, inputs: list[Tensor], quant: Quant | None) -> Tensor:

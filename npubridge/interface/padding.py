@@ -4,16 +4,16 @@ Attention over a few tokens gives larger values than over many, so the ranges mu
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
 
+from npubridge.execute.samples import Role, Sample, picked, stored
 from npubridge.fusions.masks import HIDDEN, masks_by_input
 from npubridge.ir.interpret import interpret
 from npubridge.ir.program import Program
 from npubridge.ir.tensor import Array, Tensor
-from npubridge.quantize.store import Store
 from npubridge.report.text import counted
 
 _PADDED_FEEDS = 12
@@ -23,12 +23,15 @@ _HIDING = 50.0  # a score that is lowered by this much has no weight left
 Shorten = Callable[[Array, int], Array]
 
 
-def with_padded_feeds(program: Program, store: Store, notes: list[str]) -> Store:
+def padded_samples(program: Program, samples: Sequence[Sample], notes: list[str]) -> list[Sample]:
+    """More samples for one signature."""
+    added: list[Sample] = []
     for name, masks in masks_by_input(program).items():
-        index, mask_for = list(program.inputs).index(name), _evaluator(program, name, masks)
-        usual = next(iter(store))[index]
+        if name not in samples[0]:
+            continue
+        usual, mask_for = samples[0][name], _evaluator(program, name, masks)
         unpadded = mask_for(usual)
-        if not all(np.array_equal(mask_for(feed[index]), unpadded) for feed in store):
+        if not all(np.array_equal(mask_for(sample[name]), unpadded) for sample in samples):
             continue
         hiding = (
             each
@@ -37,16 +40,15 @@ def with_padded_feeds(program: Program, store: Store, notes: list[str]) -> Store
         )
         if (shorten := next(hiding, None)) is None:
             continue
-        feeds = list(store.some(_PADDED_FEEDS))
-        store = store.extended(
-            [*feed[:index], shorten(feed[index], length), *feed[index + 1 :]]
-            for feed, length in zip(feeds, _lengths(masks[0].shape[-1], len(feeds)), strict=True)
-        )
+        few = picked(samples, _PADDED_FEEDS, Role.FIT, Role.VALIDATION)
+        lengths = _lengths(masks[0].shape[-1], len(few))
+        feeds = ({**s, name: shorten(s[name], n)} for s, n in zip(few, lengths, strict=True))
+        added += stored(feeds, few[0].file, few[0].signature)
         notes.append(
             f"All samples give the same mask from {name!r}, so calibration added "
-            f"{counted(len(feeds), 'padded sample')}. Real ones would be better."
+            f"{counted(len(few), 'padded sample')}. Real ones would be better."
         )
-    return store
+    return added
 
 
 def _evaluator(program: Program, name: str, masks: list[Tensor]) -> Callable[[Array], Array]:

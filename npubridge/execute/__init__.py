@@ -1,0 +1,1 @@
+"""Running programs on samples. Nothing else in the search starts an interpreter."""

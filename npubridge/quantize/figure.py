@@ -1,0 +1,141 @@
+"""The figure for an output: its signal-to-noise ratio, in the part that fares worst."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from npubridge.ir.ops import is_move
+from npubridge.ir.parts import joined_parts
+from npubridge.ir.tensor import Array, Tensor
+
+CEILING_DB = 150.0
+_UNLIKE = 16.0  # parts or channels that differ this much are judged separately
+_FEW_CHANNELS = 16  # more are classes, features or frequencies, and so like quantities
+_MIN_ROWS = 8  # of a channel, to tell its mean from what varies
+_MIN_VARIATION = 1e-6  # of the size; less is the rounding of float32
+_HIDDEN_DB = 10.0  # an offset or a large channel that hides this much no longer counts
+_LOST = 3e38  # the error where a number has become NaN or infinite
+
+
+def decibels(signal: float, noise: float) -> float:
+    if noise == 0:
+        return CEILING_DB
+    ratio = signal / noise
+    return min(CEILING_DB, 10 * math.log10(ratio)) if ratio > 1e-15 else -CEILING_DB
+
+
+def energy(array: Array) -> float:
+    flat = array.ravel().astype(np.float64)
+    return float(flat @ flat)
+
+
+def compared(wanted: Array, got: Array) -> tuple[Array, Array]:
+    """The signal and the error, both zero where the signal is not finite."""
+    wanted = np.asarray(wanted, np.float64)
+    with np.errstate(invalid="ignore"):
+        error = np.asarray(got - wanted)
+    if np.isfinite(error).all():
+        return wanted, error
+    is_finite = np.isfinite(wanted)
+    error = np.nan_to_num(error, nan=_LOST, posinf=_LOST, neginf=_LOST)
+    return np.where(is_finite, wanted, 0), np.where(is_finite, error, 0)
+
+
+def level(wanted: Array) -> float:
+    """The energy that errors in an output are set against."""
+    return energy(compared(wanted, wanted)[0])
+
+
+def agreement_db(wanted: Array, got: Array) -> float:
+    return decibels(*map(energy, compared(wanted, got)))
+
+
+def standard_error(figure: Callable[[Array], float], energies: Array) -> float:
+    """Of a figure that is computed from the sum over samples, by leaving each out in turn."""
+    if len(energies) < 2:
+        return math.inf
+    total = energies.sum(axis=0)
+    return float(np.std([figure(total - own) for own in energies]) * math.sqrt(len(energies) - 1))
+
+
+@dataclass(frozen=True)
+class _Reading:
+    where: Array | None = None
+    centre: Array | None = None
+
+
+class Meter:
+    """Measures one tensor. Its float values on some samples show which parts it has."""
+
+    def __init__(self, tensor: Tensor, expected: Sequence[Array]) -> None:
+        self._is_real = tensor.dtype == "float32"
+        self._parts, self._varying = [_Reading()], list[_Reading]()
+        if not self._is_real:
+            return
+        values = np.stack([compared(each, each)[0] for each in expected])
+        if (small := _small_parts(tensor, values)) is not None:
+            self._parts = [_Reading(~small), _Reading(small)]
+        if not is_probability(tensor):
+            self._varying = _about_the_mean(values, self._parts)
+
+    def energies(self, wanted: Array, got: Array) -> Array:
+        """[readings, 2]: of the signal and of the error. They add up over samples."""
+        if not self._is_real:
+            return np.array([[wanted.size, np.count_nonzero(got != wanted)]], float)
+        signal, error = compared(wanted, got)
+        found = []
+        for each in (*self._parts, *self._varying):
+            own = signal if each.centre is None else signal - each.centre
+            where = ... if each.where is None else np.broadcast_to(each.where, signal.shape)
+            found.append((energy(own[where]), energy(error[where])))
+        return np.array(found)
+
+    def parts_db(self, energies: Array) -> list[float]:
+        return [decibels(*pair) for pair in energies[: len(self._parts)]]
+
+    def varying_db(self, energies: Array) -> float | None:
+        return min((decibels(*pair) for pair in energies[len(self._parts) :]), default=None)
+
+    def snr_db(self, energies: Array) -> float:
+        plain, varying = min(self.parts_db(energies)), self.varying_db(energies)
+        return varying if varying is not None and varying < plain - _HIDDEN_DB else plain
+
+
+def is_probability(x: Tensor) -> bool:
+    """Zero means something there, and most classes are rightly near it."""
+    while (is_move(x) and len(x.inputs) == 1) or x.op == "pin":
+        x = x.inputs[0]
+    return x.op in ("softmax", "sigmoid")
+
+
+def _small_parts(tensor: Tensor, values: Array) -> Array | None:
+    """Where an output has joined parts that are far smaller than its largest."""
+    if (found := joined_parts(tensor)) is None:
+        return None
+    pieces, owners = found
+    peaks = np.zeros(len(pieces))
+    np.maximum.at(peaks, owners.ravel(), np.abs(values).max(axis=0).ravel())
+    is_small = peaks * _UNLIKE <= peaks.max()
+    return is_small[owners] if peaks[is_small].any() else None
+
+
+def _about_the_mean(values: Array, parts: Sequence[_Reading]) -> list[_Reading]:
+    """Few channels each have a mean of their own, and those that vary little are read apart."""
+    readings, least = [], _MIN_VARIATION * np.abs(values).max()
+    # After the samples' axis, the channels follow the batch or come last.
+    for axis in {values.ndim - 1, min(2, values.ndim - 1)} - {0}:
+        if not 1 < values.shape[axis] <= _FEW_CHANNELS:
+            continue
+        if values.size < _MIN_ROWS * values.shape[axis]:
+            continue
+        others = tuple(a for a in range(values.ndim) if a != axis)
+        means, spreads = (f(values, others, keepdims=True)[0] for f in (np.mean, np.std))
+        is_small = (spreads * _UNLIKE <= spreads.max()) & (spreads > least)
+        readings += [_Reading(is_small, means)] if is_small.any() else []
+    for part in parts:
+        own = values if part.where is None else values[:, part.where]
+        if own.size >= _MIN_ROWS and own.std() > least:
+            readings.append(_Reading(part.where, own.mean()))
+    return readings

@@ -1,0 +1,217 @@
+"""What some choices give: a form, its statistics and a recipe. Each is made once."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, TypeVar
+
+from npubridge import progress
+from npubridge.balance import Balancer
+from npubridge.balance.observe import observe
+from npubridge.execute.samples import Role, Sample, picked
+from npubridge.interface.module import Module
+from npubridge.ir.interpret import affordable
+from npubridge.ir.program import Program
+from npubridge.ir.tensor import Tensor
+from npubridge.quantize import ranges
+from npubridge.quantize.calibrate import Calibration, calibrate
+from npubridge.quantize.channels import channel_classes
+from npubridge.quantize.equalize import Equalization, channel_ranges, equalized
+from npubridge.quantize.figure import level
+from npubridge.quantize.graph import is_gate
+from npubridge.quantize.guards import limit_roots
+from npubridge.quantize.layerwise import compensated_weights
+from npubridge.quantize.planner import UNEQUALIZED, Planner
+from npubridge.quantize.recipe import Recipe
+from npubridge.quantize.sensitivity import Importance, Noise, importance, sensitivity
+from npubridge.tune.choices import Choices, FormChoices, Scope
+from npubridge.tune.compression import with_dynamic_ops, with_four_bits
+from npubridge.tune.forms import Form, lowered, rewritten
+from npubridge.tune.types import TypeAssignment
+
+Made = TypeVar("Made")
+_LAST_ROLES = {Scope.FIT: Role.FIT, Scope.TUNING: Role.VALIDATION}
+# Budgets, in multiply-accumulates, for the samples of one trial and of the backward passes.
+_TRIAL_WORK, _IMPORTANCE_WORK, _SENSITIVITY_WORK = 1e11, 1e10, 6e10
+_FITTING_BYTES = 2**22  # of the inputs of each sample that weights are fitted to
+
+
+@dataclass(frozen=True)
+class Calibrated:
+    typing: TypeAssignment
+    planner: Planner
+    calibration: Calibration
+
+    @property
+    def form(self) -> Form:
+        return self.typing.form
+
+    @property
+    def levels(self) -> dict[str, float]:
+        """The usual energy of each output."""
+        kept, found = self.calibration.expected.items(), {}
+        for name, x in self.form.program.outputs.items():
+            own = [
+                level(values[x]) for s, values in kept if x in values and s.role is not Role.TEST
+            ]
+            found[name] = sum(own) / len(own) if own else 1.0
+        return found
+
+
+class Builds:
+    """Each product is cached on the fields of the choices that it reads."""
+
+    def __init__(
+        self, module: Module, samples: Sequence[Sample], kept: Sequence[Sample], fitting: int
+    ) -> None:
+        """Results are kept for the `kept` samples, and weights are fitted to `fitting` others."""
+        self.module, self.samples, self._kept, self._fitting = module, samples, kept, fitting
+        count = affordable(module.program.ops(), _TRIAL_WORK, 3, 16)
+        self.few = picked([s for s in kept if s.role is not Role.TEST], count, Role.VALIDATION)
+        self._made: dict[tuple[str, Any, Hashable], Any] = {}
+
+    def _once(self, kind: str, choices: object, rest: Hashable, make: Callable[[], Made]) -> Made:
+        if (kind, choices, rest) not in self._made:
+            self._made[kind, choices, rest] = make()
+        made: Made = self._made[kind, choices, rest]
+        return made
+
+    def keep_only(self, choices: Choices) -> None:
+        """Forms hold copies of the weights, so those that have lost must go."""
+        wanted = choices, choices.form, _before_lowering(choices.form)
+        for key in [key for key in self._made if key[1] not in wanted]:
+            made = self._made.pop(key)
+            if key[0] == "calibrated":
+                made.form.program.dismantle()
+            elif key[0] == "rewritten" and made[0] is not self.module.program:
+                made[0].dismantle()
+
+    @cached_property
+    def balancer(self) -> Balancer:
+        progress.stage("Observing norms and attention")
+        some = picked(self.samples, 2 * len(self.few) // len(self.module.entries), Role.FIT)
+        program = self.module.program
+        return Balancer(program, observe(program, some, self.module.kernels))
+
+    def rewritten(self, choices: FormChoices) -> tuple[Program, list[str]]:
+        """The program before lowering, and those of the chosen rewrites that found any work."""
+        choices = _before_lowering(choices)
+
+        def make() -> tuple[Program, list[str]]:
+            return rewritten(self.module, choices, lambda: self.balancer)
+
+        made = self._once("rewritten", choices, None, make)
+        self._made["rewritten", replace(choices, rewrites=choices.rewrites & {*made[1]}), None] = (
+            made
+        )
+        return made
+
+    def calibrated(self, choices: FormChoices, scope: Scope) -> Calibrated:
+        samples, kept = (self.few, self.few) if scope is Scope.FEW else (self.samples, self._kept)
+
+        def make() -> Calibrated:
+            form = lowered(self.module, self.rewritten(choices)[0], choices)
+            return _calibrated(TypeAssignment(self.module, form), samples, kept)
+
+        return self._once("calibrated", choices, scope is Scope.FEW, make)
+
+    def importance(self, choices: FormChoices, scope: Scope) -> Importance:
+        built = self.calibrated(choices, scope)
+        program = built.form.program
+        feeds = picked(self.samples, affordable(program.ops(), _IMPORTANCE_WORK, 2, 12), Role.FIT)
+        return self._once(
+            "importance",
+            choices,
+            scope is Scope.FEW,
+            lambda: importance(program, feeds, built.levels),
+        )
+
+    def noise(self, choices: FormChoices, recipe: Recipe) -> Noise:
+        """Each rounding's share of the error."""
+        built = self.calibrated(choices, Scope.TUNING)
+        count = affordable(built.form.program.ops(), _SENSITIVITY_WORK, 2, 24)
+        feeds = picked(self.samples, count, Role.FIT, Role.VALIDATION)
+        return sensitivity(built.form.program, recipe, feeds, built.levels)
+
+    def gates(self, choices: FormChoices, scope: Scope) -> list[Tensor]:
+        """The activations that factors could pass. Each would become a depthwise op."""
+        program = self.calibrated(choices, scope).form.program
+        is_possible = "DEPTHWISE_CONV_2D" in self.module.options.target.ops
+        return [op for op in program.ops() if is_possible and is_gate(op)]
+
+    def equalization(self, choices: Choices, scope: Scope) -> Equalization:
+        scope = Scope.TUNING if scope is Scope.ALL else scope
+        built = self.calibrated(choices.form, scope)
+        planner, seen = (
+            built.planner,
+            built.calibration.seen.up_to(_LAST_ROLES.get(scope, Role.TEST)),
+        )
+        program, types = planner.program, planner.types
+
+        def make() -> Equalization:
+            gates = {op for op in self.gates(choices.form, scope) if op.label in choices.gates}
+            classes = channel_classes(program, types, seen, gates, planner.shared)
+            if not classes and not self.gates(choices.form, scope):
+                return UNEQUALIZED
+            useful = ranges.useful_ranges(program, types, seen)
+            reaches = channel_ranges(program, types, seen, useful, choices.peak_weight or 1.0)
+            found = self.importance(choices.form, scope)
+            return equalized(program, types, classes, reaches, found)
+
+        rest = scope, choices.peak_weight, choices.gates
+        return self._once("equalization", choices.form, rest, make)
+
+    def recipe(self, choices: Choices, scope: Scope) -> Recipe:
+        def make() -> Recipe:
+            built = self.calibrated(choices.form, scope)
+            seen = built.calibration.seen.up_to(_LAST_ROLES.get(scope, Role.TEST))
+            factors = self.equalization(choices, scope) if choices.peak_weight else UNEQUALIZED
+            recipe = built.planner.recipe(seen, factors, choices.clip_penalty)
+            if scope is Scope.ALL:
+                tuned = self.recipe(choices, Scope.TUNING)
+                return replace(tuned, ranges=recipe.ranges, quants=recipe.quants)
+            recipe = with_dynamic_ops(built.form, recipe)
+            if scope is Scope.TUNING and self.module.options.weight_bits < 8:
+                recipe = self._with_four_bits(choices.form, recipe)
+            return recipe if choices.rounding == "nearest" else self._fitted(choices, built, recipe)
+
+        return self._once("recipe", choices, scope, make)
+
+    def _with_four_bits(self, choices: FormChoices, recipe: Recipe) -> Recipe:
+        typing = self.calibrated(choices, Scope.TUNING).typing
+
+        def make() -> Recipe:
+            return with_four_bits(typing, recipe, lambda: self.noise(choices, recipe).weights)
+
+        first = self._once("four bits", choices, None, make)
+        return replace(recipe, formats=first.formats, halved=first.halved)
+
+    def _fitted(self, choices: Choices, built: Calibrated, recipe: Recipe) -> Recipe:
+        program = built.form.program
+        size = 4 * sum(tensor.size for tensor in program.inputs.values())
+        most = self._fitting * (3 if size < _FITTING_BYTES // 256 else 1)
+        count = min(most, max(4, most * _FITTING_BYTES // size))
+        feeds = picked(self.samples, count, Role.FIT)
+        thorough = bool(recipe.formats or choices.form.rewrites)
+        adapt = choices.rounding == "refitted"
+        return replace(recipe, weights=compensated_weights(program, recipe, feeds, adapt, thorough))
+
+
+def _before_lowering(choices: FormChoices) -> FormChoices:
+    return FormChoices(choices.rewrites, integer_scores=choices.integer_scores)
+
+
+def _calibrated(
+    typing: TypeAssignment, samples: Sequence[Sample], kept: Sequence[Sample]
+) -> Calibrated:
+    program, planner = typing.form.program, typing.planner()
+    found = calibrate(program, samples, kept)
+    if limit_roots(program, planner.types, found.seen.up_to(Role.VALIDATION)):
+        # The expected results stay those of the model without the limits.
+        found = replace(found, seen=calibrate(program, samples, ()).seen)
+    useful = ranges.useful_ranges(program, planner.types, found.seen)
+    plain = ranges.observed_ranges(program, found.seen, useful)
+    for tensor in typing.integer_tensors(planner.types):
+        ranges.require_finite(tensor, plain[tensor])
+    typing.respect_ranges(plain)
+    return Calibrated(typing, typing.planner() if typing.in_float else planner, found)

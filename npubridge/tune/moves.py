@@ -1,0 +1,189 @@
+"""What the search may propose. An effort is a list of these moves."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+from npubridge.balance import STEPS, can_balance
+from npubridge.balance.structure import attentions
+from npubridge.ir.ops.linear import is_depthwise
+from npubridge.lowering.activations import gelu_as_cubic
+from npubridge.tune.choices import Choices, Scope
+from npubridge.tune.forms import is_long
+from npubridge.tune.proposal import Move, Position, Proposal
+from npubridge.tune.score import gate_cost
+from npubridge.tune.widening import widen
+
+# Above this, no rewrite of a transformer is worth the ops that it adds.
+_GOOD_DB = {"int8": 25.0, "uint8": 25.0, "int16": 35.0}
+_NOISE_DB = 10.0  # below this, even a fast conversion equalizes
+_SAME_DB = 50.0  # a rewrite that agrees less with the float model has changed its result
+_GATE_NAMES = {"sigmoid": "swish"}
+
+
+def _with_rewrites(choices: Choices, names: frozenset[str]) -> Choices:
+    return replace(choices, form=replace(choices.form, rewrites=names))
+
+
+def _is_transformer(at: Position) -> bool:
+    """Its noise comes from norms and attention, so those go first."""
+    program = at.module.program
+    return can_balance(program) and not any(map(is_depthwise, program.ops()))
+
+
+def balance(at: Position, *, one_by_one: bool) -> Iterator[Proposal]:
+    """All rewrites are made, and then each is left out in turn, since few help on their own."""
+    module = at.module
+    if not module.kernels.quantized or not can_balance(module.program):
+        return
+    enough = max(_GOOD_DB.get(module.kernels.default, 0.0), module.options.mixed_precision_db or 0)
+    if at.score(Scope.FEW).worst_db >= enough:
+        return
+    names = _exact_rewrites(at)
+    at.notes += dict.fromkeys(at.builds.balancer.seen.notes)
+    if names:
+        whole = "rewrites for a transformer" if one_by_one else ", ".join(names)
+        yield Proposal(whole, [_with_rewrites(at.best, frozenset(names))], Scope.FEW)
+    for name in names if one_by_one and at.best.form.rewrites and names[1:] else ():
+        fewer = _with_rewrites(at.best, at.best.form.rewrites - {name})
+        yield Proposal(name, [fewer], Scope.FEW, undoes=True, is_favoured=True)
+
+
+def _exact_rewrites(at: Position) -> list[str]:
+    """Those that find any work, and do keep the float result."""
+
+    def is_exact(names: Sequence[str]) -> bool:
+        form = replace(at.best.form, rewrites=frozenset(names))
+        return not names or at.evaluator.float_agreement_db(form) >= _SAME_DB
+
+    names = at.builds.rewritten(replace(at.best.form, rewrites=frozenset(STEPS)))[1]
+    if is_exact(names):
+        return names
+    sound: list[str] = []
+    for name in names:
+        if is_exact([*sound, name]):
+            sound.append(name)
+        else:
+            at.notes.append(f"The rewrite {name!r} is left out, since it changed the float result.")
+    return sound
+
+
+def cheapen_gelu(at: Position) -> Iterator[Proposal]:
+    """Where the target lacks GELU, there is a rougher form with fewer ops."""
+    has_gelu = any(op.op == "gelu" for op in at.module.program.ops())
+    if (
+        has_gelu
+        and gelu_as_cubic in at.builds.calibrated(at.best.form, Scope.FEW).form.rewrites.counts
+    ):
+        rough = replace(at.best, form=replace(at.best.form, rough_gelu=True))
+        yield Proposal("GELU with a cubic", [rough], Scope.FEW, undoes=True, is_favoured=True)
+
+
+def quantize_scores(at: Position) -> Iterator[Proposal]:
+    """XNNPACK cannot quantize queries and keys at run time, and their product is slow in float."""
+    module = at.module
+    is_dynamic = module.kernels.precision == "dynamic" and not module.kernels.quantized
+    if is_dynamic and any(map(is_long, attentions(module.program))):
+        faster = replace(at.best, form=replace(at.best.form, integer_scores=True))
+        yield Proposal("attention scores in int8, for speed", [faster], Scope.FEW)
+
+
+def equalize(at: Position, *, peak_weights: Sequence[float]) -> Iterator[Proposal]:
+    """Gates are opened along with it, since one narrow gate can hide what all else gains."""
+    if not at.module.kernels.quantized or at.best.peak_weight:
+        return
+    plain = replace(at.best, peak_weight=peak_weights[0])
+    if at.builds.equalization(plain, Scope.FIT).factors:
+        yield Proposal("equalization", [plain])
+    if offers := _worthwhile_gates(at, plain):
+        gates = at.builds.gates(plain.form, Scope.FIT)
+        kinds = sorted(
+            {_GATE_NAMES.get(op.op, "hard-swish") for op in gates if op.label in offers[0]}
+        )
+        name = f"equalization through {' and '.join(kinds)}"
+        yield Proposal(name, [replace(plain, gates=each) for each in offers])
+    if at.best.peak_weight and peak_weights[1:]:
+        options = [replace(at.best, peak_weight=each) for each in peak_weights[1:]]
+        yield Proposal("ranges for each channel", options)
+
+
+def _worthwhile_gates(at: Position, closed: Choices) -> list[frozenset[str]]:
+    """The best set by the expected noise, and the best that costs half as much."""
+    builds, target = at.builds, at.module.options.target
+    if not (gates := builds.gates(closed.form, Scope.FIT)):
+        return []
+    opened = replace(closed, gates=frozenset(gate.label for gate in gates))
+    before, after = (builds.equalization(each, Scope.FIT).noise for each in (closed, opened))
+    types = builds.calibrated(closed.form, Scope.FIT).planner.types
+    gains, costs = dict.fromkeys(opened.gates, 0.0), dict.fromkeys(opened.gates, 1.0)
+    for gate in gates:
+        x = gate.inputs[0]
+        near = {x, *x.readers, *(t for op in x.readers for t in op.readers if t.op == "mul")}
+        gains[gate.label] += sum((before[t] - after[t]).sum() for t in before if t in near)
+        costs[gate.label] += max(0.0, gate_cost(gate, types[gate], target))
+    order = sorted(gains, key=lambda label: (-gains[label] / costs[label], label))
+    now, total = at.score(Scope.FIT), sum(each.sum() for each in before.values()) + 1e-30
+    worths, spent, left = [at.objective.worth(now)], [0.0], total
+    for label in order:
+        left = max(left - gains[label], 1e-6 * total)
+        spent.append(spent[-1] + costs[label])
+        quality = now.quality + 10 * math.log10(total / left)
+        worths.append(at.objective.worth(replace(now, quality=quality, cost=now.cost + spent[-1])))
+    best = worths.index(max(worths))
+    half = max(count for count, cost in enumerate(spent) if cost <= spent[best] / 2)
+    return [frozenset(order[:count]) for count in dict.fromkeys((best, half)) if count]
+
+
+def clip(at: Position, *, penalties: Sequence[float]) -> Iterator[Proposal]:
+    if at.module.kernels.quantized:
+        options = [replace(at.best, clip_penalty=each) for each in penalties]
+        yield Proposal("range clipping", options)
+
+
+def round_weights(at: Position, *, refit: bool) -> Iterator[Proposal]:
+    module = at.module
+    if not module.kernels.quantized and module.kernels.precision != "dynamic":
+        return
+    # Widening tries its plans with fitted weights, so they may be fitted already.
+    is_fitted = at.best.rounding != "nearest"
+    other = replace(at.best, rounding="nearest" if is_fitted else "compensated")
+    name = "compensated rounding and bias correction"
+    yield Proposal(name, [other], Scope.TUNING, undoes=is_fitted, is_favoured=not is_fitted)
+    if refit or module.options.weight_bits < 8:
+        refitted = replace(at.best, rounding="refitted")
+        yield Proposal("refitting to earlier error", [refitted], Scope.TUNING)
+
+
+def rescue(at: Position) -> Iterator[Proposal]:
+    is_tested = len(at.builds.samples) > len(at.module.entries)
+    if at.module.kernels.quantized and is_tested and at.score(Scope.FIT).worst_db < _NOISE_DB:
+        yield from equalize(at, peak_weights=(30.0,))
+
+
+def _unless_transformer(move: Move) -> Move:
+    return lambda at: iter(()) if _is_transformer(at) else move(at)
+
+
+def _searching(
+    peak_weights: Sequence[float], penalties: Sequence[float], refit: bool
+) -> list[tuple[Move, float]]:
+    equalizing = partial(equalize, peak_weights=peak_weights)
+    return [
+        (_unless_transformer(equalizing), 2),
+        (partial(balance, one_by_one=True), 4),
+        (cheapen_gelu, 0.5),
+        (quantize_scores, 0.5),
+        (lambda at: equalizing(at) if _is_transformer(at) else iter(()), 2),
+        (partial(clip, penalties=penalties), 1),
+        (widen, 1),
+        (partial(round_weights, refit=refit), 4),
+    ]
+
+
+# Each move comes with its usual share of the time.
+EFFORTS: dict[str, list[tuple[Move, float]]] = {
+    "fast": [(partial(balance, one_by_one=False), 3), (rescue, 2), (widen, 1)],
+    "balanced": _searching((30.0, 3000.0), (3.0,), refit=False),
+    "best": _searching((30.0, 1.0, 300.0, 3000.0), (30.0, 10.0, 3.0, 1.0, 0.3), refit=True),
+}
