@@ -23,6 +23,11 @@ def through_clamp(op: Tensor, result: Array, gradient: Array) -> Array:
     return np.asarray(gradient * ((low < result) & (result < high)))
 
 
+def define_gradient(name: str, rule: Backward) -> None:
+    """For an op that is defined outside the IR."""
+    _RULES[name] = rule
+
+
 def has_gradient(name: str) -> bool:
     return name in _RULES or SPECS[name].moves_only or SPECS[name].layout is Layout.ELEMENTWISE
 

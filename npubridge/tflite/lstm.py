@@ -5,11 +5,12 @@ source's LSTM stays this operator, and whoever ran the source can run the new fi
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from npubridge.ir.gradients import define_gradient
 from npubridge.ir.ops.spec import Builtin, Layout, OpSpec, define, require
 from npubridge.ir.tensor import Array, Quant, Shape, Tensor, constant
 from npubridge.tflite.model import omitted
@@ -39,20 +40,45 @@ def _shape(x: Shape, layer: Layer) -> Shape:
     return (*x[:2], units)
 
 
-def _evaluate(x: Array, layer: Layer) -> Array:
-    weights, recurrent, bias = (
-        np.concatenate([tensor.value for tensor in gates])
-        for gates in (layer.weights, layer.recurrent, layer.biases)
-    )
+def _joined(layer: Layer) -> list[Array]:
+    parts = (layer.weights, layer.recurrent, layer.biases)
+    return [np.concatenate([tensor.value for tensor in gates]) for gates in parts]
+
+
+def _steps(x: Array, layer: Layer) -> Iterator[tuple[Array, ...]]:
+    """At each time: the four gates, the cell before and after, and the result."""
+    weights, recurrent, bias = _joined(layer)
     time_axis, clip = int(not layer.time_major), layer.cell_clip or math.inf
     hidden = cell = np.zeros((x.shape[1 - time_axis], recurrent.shape[1]), np.float32)
-    sequence = []
     for projected in np.moveaxis(x, time_axis, 0) @ weights.T + bias:
         totals = np.split(projected + hidden @ recurrent.T, 4, -1)
         admit, keep, _, show = (1 / (1 + np.exp(-total)) for total in totals)
-        cell = np.clip(keep * cell + admit * np.tanh(totals[2]), -clip, clip)
-        sequence.append(hidden := show * np.tanh(cell))
-    return np.stack(sequence, time_axis)
+        new, old = np.tanh(totals[2]), cell
+        cell = np.clip(keep * old + admit * new, -clip, clip)
+        yield admit, keep, new, show, old, cell, (hidden := show * np.tanh(cell))
+
+
+def _evaluate(x: Array, layer: Layer) -> Array:
+    return np.stack([step[-1] for step in _steps(x, layer)], int(not layer.time_major))
+
+
+def _gradient(op: Tensor, index: int, xs: Sequence[Array], y: Array, g: Array) -> Array:
+    layer = op.attrs["layer"]
+    (weights, recurrent, _), time_axis = _joined(layer), int(not layer.time_major)
+    steps, sent = list(_steps(xs[0], layer)), []
+    to_hidden = to_cell = np.zeros_like(steps[0][-1])
+    for step, own in zip(steps[::-1], np.moveaxis(g, time_axis, 0)[::-1], strict=True):
+        admit, keep, new, show, old, cell, hidden = step
+        to_hidden = to_hidden + own
+        to_cell = to_cell + to_hidden * show * (1 - np.tanh(cell) ** 2)
+        to_cell = to_cell * (np.abs(cell) < (layer.cell_clip or math.inf))
+        slopes = (new * admit * (1 - admit), old * keep * (1 - keep), admit * (1 - new * new))
+        totals = np.concatenate(
+            [*(to_cell * slope for slope in slopes), to_hidden * hidden * (1 - show)], -1
+        )
+        sent.append(totals @ weights)
+        to_hidden, to_cell = totals @ recurrent, to_cell * keep
+    return np.stack(sent[::-1], time_axis)
 
 
 def _int8_weights(weight: Tensor) -> Tensor:
@@ -122,3 +148,4 @@ for _name, _output in (("lstm", Quant("int8", 1 / 128)), ("quantized_lstm", None
             macs=_macs,
         )
     )
+    define_gradient(_name, _gradient)

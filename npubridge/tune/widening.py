@@ -49,8 +49,9 @@ def widen(at: Position) -> Iterator[Proposal]:
     known, measured, tried = ranked[0], start, {ranked[0].raised}
     while len(tried) <= _MAX_CONFIRMED:
         # The last measurement corrects the estimates.
-        guesses = [(_guess(each, known, measured), each) for each in ranked]
-        guess, known = max(guesses, key=lambda pair: objective.worth(pair[0]))
+        guesses = [_guess(each, known, measured) for each in ranked]
+        guess = max(guesses, key=objective.worth)
+        known = ranked[guesses.index(guess)]
         if known.raised in tried:
             break
         tried.add(known.raised)

@@ -5,7 +5,9 @@ import pytest
 
 from npubridge.ir.gradients import _RULES, backward, has_gradient, through_clamp
 from npubridge.ir.ops import SPECS, evaluate
+from npubridge.ir.tensor import Tensor, constant
 from npubridge.quantize.sensitivity import backward_passes
+from npubridge.tflite.lstm import Layer
 from tests.support import Net, prepared, random_feeds
 
 IMAGE, STEP = (2, 4, 7, 6), 1e-5
@@ -86,6 +88,9 @@ def test_a_gradient_predicts_the_effect_of_a_small_change(build):
             assert predicted == pytest.approx(effects.sum(), abs=0.01 * np.linalg.norm(effects)), op
 
 
+LSTMS = ("lstm", "quantized_lstm")
+
+
 def test_every_op_of_a_file_has_a_rule():
     """Ops that give integers pass no gradient on, and the others here never reach calibration."""
     written = {name for name, spec in SPECS.items() if spec.encode}
@@ -96,7 +101,23 @@ def test_every_op_of_a_file_has_a_rule():
 def test_every_rule_is_checked():
     """A source's scale rounds, and tests of caches cover the writes."""
     checked = {op.op for build in GRAPHS for op, *_ in ops_with_operands(build)}
-    assert _RULES.keys() - checked <= {"pin", "write", "update_slice", "blend"}
+    assert _RULES.keys() - checked <= {"pin", "write", "update_slice", "blend", *LSTMS}
+
+
+@pytest.mark.parametrize("time_major", [False, True])
+def test_the_gradient_of_an_lstm_predicts_a_small_change(time_major):
+    random = np.random.default_rng(0)
+
+    def normal(*shape):
+        return random.normal(size=shape).astype(np.float32)
+
+    parts = ([constant(normal(*shape)) for _ in range(4)] for shape in ((5, 3), (5, 5), (5,)))
+    attrs = {"layer": Layer(*parts, time_major, 0.0, None)}
+    op = Tensor("lstm", (2, 4, 5), "float32", (), attrs)
+    x, change, weights = normal(2, 4, 3), normal(2, 4, 3) * 1e-3, normal(2, 4, 5)
+    above, below = (evaluate("lstm", [x + each], attrs, "float32") for each in (change, -change))
+    predicted = (backward(op, 0, [x], above, weights) * change).sum()
+    assert predicted == pytest.approx(((above - below) * weights).sum() / 2, rel=0.02)
 
 
 def test_a_pass_that_stops_early_gives_the_same_gradients():
