@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from npubridge.cli.config import option
 from npubridge.errors import ConversionError
 from npubridge.files import require_writable
 
@@ -15,16 +16,8 @@ if TYPE_CHECKING:
     from npubridge.report import Report
 
 _PASSED_ON = (
-    *("precision", "inputs", "outputs", "mean", "std"),
-    *(
-        "cpu",
-        "keep_float",
-        "min_subgraph_size",
-        "strict",
-        "weight_bits",
-        "sram_budget",
-        "split_outputs",
-    ),
+    *("precision", "mean", "std", "cpu", "keep_float", "min_subgraph_size", "strict"),
+    *("weight_bits", "sram_budget", "split_outputs"),
 )
 
 
@@ -92,6 +85,45 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     )
     add("--weight-bits", type=int, default=8, metavar="BITS", help="8 (default) or 4")
     add("--sram-budget", metavar="BYTES", help="the SRAM that the model may use, such as 512K")
+    _add_interface(parser)
+    add(
+        "--signature",
+        action="append",
+        default=[],
+        metavar="NAME[.KEY=VALUE]",
+        help="an entry point, and its own model, calibration, shape, constant, state, inputs or "
+        "outputs, as in short.shape=ids=1,32",
+    )
+    add("--split-outputs", action="store_true", help="return unlike parts of an output separately")
+    add("--io-layout", action="append", metavar="[NAME=]LAYOUT", help="source (default) or nhwc")
+    add(
+        "--io-dtype",
+        action="append",
+        metavar="[NAME=]TYPE",
+        help="float32 (default), float16, int8, uint8 or int16; int32 for integers",
+    )
+    add("--mean", type=numbers, metavar="R,G,B", help="subtracted from pixels of 0 to 255")
+    add("--std", type=numbers, metavar="R,G,B", help="what they are then divided by")
+    add("--cpu", action="append", metavar="PATTERN", help="place the ops that match on the CPU")
+    add(
+        "--keep-float",
+        action="append",
+        metavar="PATTERN",
+        help="compute the ops that match in float",
+    )
+    add(
+        "--min-subgraph-size",
+        type=int,
+        default=1,
+        metavar="OPS",
+        help="leave smaller subgraphs on the CPU",
+    )
+    add("--strict", action="store_true", help="fail if any op leaves the accelerator")
+
+
+def _add_interface(parser: argparse.ArgumentParser) -> None:
+    """The flags that a signature may set for itself."""
+    add = parser.add_argument
     add(
         "--shape",
         action="append",
@@ -107,16 +139,6 @@ def add_model(parser: argparse.ArgumentParser) -> None:
         metavar="INPUT=OUTPUT",
         help="an input that takes this output of the step before",
     )
-    add("--split-outputs", action="store_true", help="return unlike parts of an output separately")
-    add("--io-layout", action="append", metavar="[NAME=]LAYOUT", help="source (default) or nhwc")
-    add(
-        "--io-dtype",
-        action="append",
-        metavar="[NAME=]TYPE",
-        help="float32 (default), float16, int8, uint8 or int16; int32 for integers",
-    )
-    add("--mean", type=numbers, metavar="R,G,B", help="subtracted from pixels of 0 to 255")
-    add("--std", type=numbers, metavar="R,G,B", help="what they are then divided by")
     add(
         "--input-tensor",
         "--inputs",
@@ -133,21 +155,6 @@ def add_model(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="end the subgraph here",
     )
-    add("--cpu", action="append", metavar="PATTERN", help="place the ops that match on the CPU")
-    add(
-        "--keep-float",
-        action="append",
-        metavar="PATTERN",
-        help="compute the ops that match in float",
-    )
-    add(
-        "--min-subgraph-size",
-        type=int,
-        default=1,
-        metavar="OPS",
-        help="leave smaller subgraphs on the CPU",
-    )
-    add("--strict", action="store_true", help="fail if any op leaves the accelerator")
 
 
 def numbers(text: str) -> list[float]:
@@ -174,15 +181,50 @@ def load_plugins(parsed: argparse.Namespace) -> None:
 def model_keywords(parsed: argparse.Namespace) -> dict[str, Any]:
     """The flags of `add_model` as arguments of `convert_subgraph`."""
     keywords = {key: getattr(parsed, key) for key in _PASSED_ON}
-    keywords["shapes"] = _by_name("--shape", [s if "=" in s else f"={s}" for s in parsed.shape])
-    keywords["state"] = _by_name("--state", parsed.state)
-    keywords["constants"] = constants_of(parsed)
+    keywords |= _interface(parsed)
+    if signatures := _signatures(parsed):
+        keywords["signatures"] = {
+            name: _given(graph=own.model, calibration=own.calibration) | _interface(own)
+            for name, own in signatures.items()
+        }
     keywords["op_precision"] = _by_name("--op-precision", parsed.op_precision)
     for key in ("io_layout", "io_dtype"):
         if given := getattr(parsed, key):
             for_all = len(given) == 1 and "=" not in given[0]
             keywords[key] = given[0] if for_all else _by_name(f"--{key.replace('_', '-')}", given)
     return keywords
+
+
+def _interface(parsed: argparse.Namespace) -> dict[str, Any]:
+    return _given(
+        shapes=_by_name("--shape", [s if "=" in s else f"={s}" for s in parsed.shape]),
+        state=_by_name("--state", parsed.state),
+        constants=constants_of(parsed),
+        inputs=parsed.inputs,
+        outputs=parsed.outputs,
+    )
+
+
+def _given(**keywords: Any) -> dict[str, Any]:
+    return {key: value for key, value in keywords.items() if value}
+
+
+def _signatures(parsed: argparse.Namespace) -> dict[str, argparse.Namespace]:
+    """The --signature flags of each entry point, read as flags of its own."""
+    parser = argparse.ArgumentParser("a signature", add_help=False)
+    parser.add_argument("--model", "--graph")
+    parser.add_argument("--calibration")
+    _add_interface(parser)
+    flags: dict[str, list[str]] = {}
+    for entry in parsed.signature:
+        left, equals, value = entry.partition("=")
+        name, _, key = left.rpartition(".") if equals else (left, "", "")
+        if not name:
+            raise ConversionError(f"--signature {entry} needs the form NAME or NAME.KEY=VALUE.")
+        own = flags.setdefault(name, [])
+        if equals:
+            own.append(f"{option(parser, key, f'signature {name!r}').option_strings[0]}={value}")
+    return {name: parser.parse_args(own) for name, own in flags.items()}
 
 
 def constants_of(parsed: argparse.Namespace) -> dict[str, Any]:
@@ -213,7 +255,10 @@ def _by_name(flag: str, entries: list[str]) -> dict[str, str]:
 
 def given_files(parsed: argparse.Namespace) -> list[str | Path | None]:
     """The paths that the flags of `add_model` read."""
-    return [parsed.model, parsed.config, *parsed.plugin, *constant_files(parsed)]
+    files = [parsed.model, parsed.config, *parsed.plugin, *constant_files(parsed)]
+    for own in _signatures(parsed).values():
+        files += [own.model, own.calibration, *constant_files(own)]
+    return files
 
 
 def constant_files(parsed: argparse.Namespace) -> list[str]:

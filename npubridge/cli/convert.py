@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +32,18 @@ def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -
         help="raise layers until every output has this signal-to-noise ratio",
     )
     add("--min-snr-db", type=float, metavar="DB", help="fail if an output's ratio is lower")
+    add(
+        "--metric",
+        metavar="MODULE_OR_FILE:FUNCTION",
+        help="your own score of the file's outputs against the float ones; higher is better",
+    )
+    add("--min-metric", type=float, metavar="SCORE", help="fail if that score is lower")
+    add(
+        "--cache-dir",
+        type=Path,
+        metavar="FOLDER",
+        help="keep the model's export and observations here, for the next conversion",
+    )
     add = parser.add_argument_group("ONNX nodes that have no converter").add_argument
     add("--segments", action="store_true", help="leave them to ONNX Runtime; -o names a .zip")
     add("--host", action="append", metavar="NAME", help="also leave it this node or op type")
@@ -58,6 +72,8 @@ def _run(parsed: argparse.Namespace) -> int:
 
     if parsed.host and not parsed.segments:
         raise ConversionError("--host needs --segments.")
+    if parsed.signature and parsed.segments:
+        raise ConversionError("segments have one entry point. Leave out --signature or --segments.")
     if (parsed.accelerator or parsed.compiler_arg) and not parsed.compile:
         raise ConversionError("--accelerator and --compiler-arg need --compile.")
     arguments.require_distinct(_given(parsed), [parsed.output, *parsed.report])
@@ -65,6 +81,8 @@ def _run(parsed: argparse.Namespace) -> int:
     keywords = arguments.model_keywords(parsed)
     for key in ("calibration", "labels", "bgr", "effort", "mixed_precision_db", "min_snr_db"):
         keywords[key] = getattr(parsed, key)
+    keywords |= {"cache_dir": parsed.cache_dir, "min_metric": parsed.min_metric}
+    keywords["metric"] = _function(parsed.metric) if parsed.metric else None
     with progress_bar() as progress:
         write = _write_segments if parsed.segments else _write_model
         summary, written = write(parsed, keywords | {"progress": progress})
@@ -73,12 +91,36 @@ def _run(parsed: argparse.Namespace) -> int:
 
 
 def _given(parsed: argparse.Namespace) -> list[str | Path | None]:
-    return [*arguments.given_files(parsed), parsed.calibration, parsed.labels]
+    metric_file = parsed.metric and parsed.metric.rpartition(":")[0]
+    return [*arguments.given_files(parsed), parsed.calibration, parsed.labels, metric_file]
+
+
+def _function(reference: str) -> object:
+    from npubridge.plugins import load_file
+
+    source, _, name = reference.rpartition(":")
+    if not source or not name.isidentifier():
+        raise ConversionError(
+            f"--metric {reference} needs the form FILE.py:FUNCTION or MODULE:FUNCTION."
+        )
+    if source.endswith(".py"):
+        names = load_file(Path(source))
+    else:
+        try:
+            names = vars(import_module(source))
+        except Exception as error:
+            raise ConversionError(
+                f"--metric cannot import {source}: {error!r}. Give a file as FILE.py:{name}."
+            ) from error
+    if not callable(names.get(name)):
+        raise ConversionError(f"--metric: {source} has no function {name!r}.")
+    return names[name]
 
 
 def _write_model(parsed: argparse.Namespace, keywords: dict[str, Any]) -> tuple[str, list[Path]]:
     from npubridge import convert_subgraph, get_target
     from npubridge.files import write_atomically
+    from npubridge.metadata.provenance import model_name
     from npubridge.report.text import counted
     from npubridge.verify.compiler import Compiler
 
@@ -92,7 +134,7 @@ def _write_model(parsed: argparse.Namespace, keywords: dict[str, Any]) -> tuple[
         result = convert_subgraph(parsed.model, parsed.target, **keywords)
     except ConversionError as error:
         for path in parsed.report if error.report else ():
-            error.report.save(path)
+            replace(error.report, model=model_name(parsed.model)).save(path)
         raise
     files, report = {parsed.output: result.tflite}, result.report
     if compiler:

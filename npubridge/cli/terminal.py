@@ -66,4 +66,7 @@ class _Bar:
         if line != self._line:
             self._bar.console.print(line)
             self._line = line
-        self._bar.update(self._task, completed=getattr(line, "done", None))
+        before = self._bar.tasks[0].completed
+        if (done := getattr(line, "done", before)) < before:  # The next segment has begun.
+            self._bar.reset(self._task)
+        self._bar.update(self._task, completed=done)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from npubridge.api import make_options, warn_of_normalisation
+from npubridge.api import convert_subgraph, make_options, warn_of_normalisation
 from npubridge.errors import ConversionError
 from npubridge.frontend.graph import Graph
 from npubridge.frontend.readers import Model, read_with_onnx
@@ -15,6 +15,7 @@ from npubridge.frontend.sweep import Sweep
 from npubridge.frontend.translate import Cut, start_sweep
 from npubridge.interface.open_axes import with_open_axes_fixed
 from npubridge.interface.sampling import read_frames, with_own_state
+from npubridge.metadata.provenance import provenance
 from npubridge.options import Options, names
 from npubridge.options.selection import Selector
 from npubridge.pipeline.convert import convert
@@ -82,6 +83,8 @@ def convert_segments(
             )
             feeds = with_own_state(partial(run_segment, whole), options.state, first, feeds)
         feeds = list(feeds) if last_file else feeds
+    given = {"target": target, "calibration": calibration, "host": host, **arguments}
+    origin = provenance(source, {**(convert_subgraph.__kwdefaults__ or {}), **given})
     segments: list[Segment] = []
     for index, part in enumerate(parts):
         if isinstance(part, HostPart):
@@ -89,7 +92,7 @@ def convert_segments(
         else:
             options.progress(f"Converting segment {index}")
             samples = calibration if feeds is None else _picked(feeds, list(part.inputs))
-            result = convert([Job(part, _options_for(part, sweep, options), samples)])
+            result = convert([Job(part, _options_for(part, sweep, options), samples)], origin)
             if not any(isinstance(earlier, TfliteSegment) for earlier in segments):
                 warn_of_normalisation(result, options)
             segments.append(TfliteSegment(result))

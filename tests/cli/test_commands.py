@@ -109,6 +109,7 @@ def test_segments_leave_named_nodes_to_the_host(cli, convert):
     feed = {"image": np.load("samples.npy")[:1]}
     wanted = oracle(onnx.load("net.onnx"), [feed])[0]["wave:0"]
     assert snr(wanted, load_segments("out.zip").run(feed)["wave:0"]) > 25
+    assert load_segments("out.zip")[0].result.report.provenance.arguments["host"] == ["wave"]
     with zipfile.ZipFile("out.zip") as archive:
         assert {".tflite", ".onnx"} < {Path(name).suffix for name in archive.namelist()}
 

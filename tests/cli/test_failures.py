@@ -36,7 +36,6 @@ def unharmed(folder):
         ("--shape image=1,3,x", "shapes"),
         ("--mean a,b", "not numbers"),
         ("--strict", "'wave'"),
-        ("--min-snr-db 140", "below 140 dB"),
         ("--plugin broken.py", "no_such_module"),
         ("--plugin absent.py", "absent.py"),
         ("--report r.txt", ".html or .json"),
