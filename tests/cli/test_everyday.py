@@ -123,7 +123,8 @@ def test_a_file_can_be_made_again_from_what_it_records(cli, folder):
 def test_the_manuals_commands_run(cli):
     net = Net()
     # Large enough that a longer list of arguments is under 1% of the file.
-    model = net.model(net.conv(net.input(1, 3, "height", 8), 3, 96, 3))
+    features = net.Relu(net.conv(net.input(1, 3, "height", 8), 3, 96, 3))
+    model = net.model(net.Flatten(net.GlobalAveragePool(net.conv(features, 96, 2))))
     model.graph.node[-1].output[0] = model.graph.output[0].name = "y"
     onnx.save(model, "model.onnx")
     Path("npubridge.toml").write_text(blocks(PAGE, "toml")[0])
