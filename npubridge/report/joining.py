@@ -11,7 +11,7 @@ from npubridge.report.report import Report
 def joined(parts: Mapping[str, Report], **whole: Any) -> Report:
     """The report on a file, from those on its signatures. `whole` sets fields, as `replace` does.
 
-    It lists the ports and ops of all signatures, each marked with its own. Counts and costs are
+    It lists the ports and ops of all signatures, each marked with its own. Samples and costs are
     summed, and of other figures the worst holds. A single part is the whole.
     """
     first, *others = reports = list(parts.values())
@@ -57,12 +57,13 @@ def _ops(parts: Mapping[str, Report]) -> tuple[OpEntry, ...]:
 
 
 def _rules(rules: Iterable[RuleEntry]) -> tuple[RuleEntry, ...]:
+    """Rules run on all signatures at once, so each part has the counts of the whole file."""
     merged: dict[str, RuleEntry] = {}
     for rule in rules:
         if seen := merged.get(rule.name):
             rule = replace(
                 rule,
-                count=seen.count + rule.count,
+                count=max(seen.count, rule.count),
                 notes=tuple(dict.fromkeys((*seen.notes, *rule.notes))),
                 snr_db=min((r.snr_db for r in (seen, rule) if r.snr_db is not None), default=None),
             )

@@ -86,5 +86,6 @@ class Toolchain:
 
 def left_on_cpu(job: Job) -> list[Operator]:
     """The builtin ops of the compiled file."""
-    operators = read(job.output.read_bytes(), "the compiler's output").model.operators
+    entry_points = read(job.output.read_bytes(), "the compiler's output").signatures.values()
+    operators = (op for model in entry_points for op in model.operators)
     return [op for op in operators if not op.name.startswith("CUSTOM")]

@@ -104,7 +104,8 @@ class Compiler:
 
     def run(self, content: bytes, report: Report) -> tuple[bytes, CompilerOutcome, list[Operator]]:
         """The compiled file, what the compiler said, and the ops that it could not withhold."""
-        operators = read(content, "the converted model").model.operators
+        entry_points = read(content, "the converted model").signatures.values()
+        operators = [op for model in entry_points for op in model.operators]
         npu, cpu, boundary = (
             [op for op, entry in zip(operators, report.ops, strict=True) if entry.device == device]
             for device in ("npu", "cpu", "boundary")

@@ -71,6 +71,16 @@ def test_flags_a_config_and_the_function_give_the_same_signatures(cli, two_sourc
         assert [part.outputs[0].name for part in found.values()] == ["wave:0", "gate:0"]
 
 
+@pytest.mark.slow
+def test_vela_judges_every_signature(cli, two_sources):
+    pytest.importorskip("ethosu.vela")
+    line = "convert --config c.toml -t ethos-u -o out.tflite --compile --report r.json"
+    assert cli(line).status == 0
+    report = saved("r.json")
+    assert (report.compiler.agrees, report.compiler.cpu_ops) == (True, len(report.cpu_ops))
+    assert not report.memory.estimated
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

@@ -61,7 +61,7 @@ def test_the_whole_sums_up_its_signatures(parts):
     assert [(op.signature, op.reads) for op in whole.cpu_ops] == [("decode", (2,))]
     assert [(p.signature, p.snr_db) for p in whole.outputs] == [("prefill", None), ("decode", 7.0)]
     assert whole.warnings == ("Both.", "In 'decode': One.")
-    assert [(rule.count, rule.snr_db) for rule in whole.rewrites] == [(4, 30.0)]
+    assert [(rule.count, rule.snr_db) for rule in whole.rewrites] == [(2, 30.0)]
     assert (whole.min_runtime, whole.estimated_cost, whole.metric) == ("2.14", 105.0, 0.5)
     assert whole.memory == MemoryUse(70, 900, True)
     assert "in at most 2 subgraphs for each of 2 signatures" in str(whole)
