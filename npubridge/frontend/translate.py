@@ -18,6 +18,10 @@ from npubridge.ir.tensor import Array, Shape, Tensor
 ONLY_INPUT = ""
 
 
+class OpenAxisError(ConversionError):
+    """An input's shape is not known."""
+
+
 @dataclass(frozen=True)
 class Cut:
     """Which part of a graph to convert, and at which input shapes."""
@@ -26,6 +30,7 @@ class Cut:
     inputs: Sequence[str] = ()
     outputs: Sequence[str] = ()
     constants: Mapping[str, Array] = field(default_factory=dict)  # inputs to fold away
+    dtypes: Mapping[str, str] = field(default_factory=dict)  # of cut inputs that have a shape
 
     @property
     def is_whole(self) -> bool:
@@ -104,7 +109,11 @@ def start_sweep(graph: Graph, cut: Cut, lineage: Sequence[str], notes: list[str]
     outputs = list(dict.fromkeys(cut.outputs or graph.outputs))
     _check_names(graph, cut, outputs)
     # A cut input of known shape hides all before it, which then need not be convertible.
-    given = {name: Declaration(None, "float32") for name in cut.inputs if name in cut.shapes}
+    given = {
+        name: Declaration(None, cut.dtypes.get(name, "float32"))
+        for name in cut.inputs
+        if name in cut.shapes
+    }
     sweep = Sweep(graph, graph.needed(outputs, given), outputs, lineage, cut.inputs)
     declared = {
         name: declaration
@@ -226,7 +235,8 @@ def _input_shapes(
             if declared and not is_fixed(declared[0]):
                 notes.append(f"The open batch axis of input {name!r} is fixed at 1.")
     if problems:
-        raise ConversionError("\n".join(problems))
+        is_open = all(name in found for name in inputs if name in shapes)
+        raise (OpenAxisError if is_open else ConversionError)("\n".join(problems))
     return found
 
 

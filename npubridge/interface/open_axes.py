@@ -7,6 +7,7 @@ import numpy as np
 
 from npubridge.frontend.graph import Extent, Graph
 from npubridge.frontend.translate import Cut, is_fixed
+from npubridge.interface.cut_shapes import with_cut_shapes
 from npubridge.interface.sampling import input_aliases
 from npubridge.options import Options
 from npubridge.samples.shapes import Glimpse, filled, glimpses, is_image_folder
@@ -15,21 +16,18 @@ from npubridge.samples.shapes import Glimpse, filled, glimpses, is_image_folder
 def with_open_axes_fixed(graph: Graph, options: Options, notes: list[str]) -> Cut:
     """The cut, with a shape for each input whose open axes `shapes` does not fix."""
     cut = options.cut.for_graph(graph, options.state)
-    fed = [name for name in cut.inputs or graph.inputs if name not in cut.constants]
+    fed = fed_inputs(graph, cut)
     unfixed = {
         name: declaration.shape
         for name, declaration in graph.inputs.items()
-        if name not in (*cut.shapes, *cut.constants)
+        if name in fed
+        and name not in cut.shapes
         and declaration.shape
         and not all(map(is_fixed, declaration.shape))
     }
-    if not unfixed:
+    if not unfixed and not cut.inputs:
         return cut
     names = [name for name in fed if name not in options.state]
-    if not cut.is_whole and not cut.inputs:
-        needed = graph.needed(cut.outputs, {}) if set(cut.outputs) <= graph.defined else []
-        read = {name for node in needed for name in node.reads()}
-        names = [name for name in names if name in read] or names
     seen, shapes = glimpses(options.first_samples, names, input_aliases(graph)), dict(cut.shapes)
     for name, declared in unfixed.items():
         shape = _sampled(declared, seen[name], options) if name in seen else None
@@ -40,7 +38,17 @@ def with_open_axes_fixed(graph: Graph, options: Options, notes: list[str]) -> Cu
         if name in options.state and name not in shapes:
             shapes[name] = _like_other_inputs(declared, graph, shapes)
             notes.append(f"The state {name!r} is given the shape {list(shapes[name])}.")
-    return replace(cut, shapes=shapes)
+    return with_cut_shapes(graph, replace(cut, shapes=shapes), seen, options.target.lineage, notes)
+
+
+def fed_inputs(graph: Graph, cut: Cut) -> list[str]:
+    """The cut tensors, and those of the model's inputs that are still read."""
+    names, outputs = list(graph.inputs), cut.outputs or graph.outputs
+    if not cut.is_whole and set(outputs) <= graph.defined:
+        needed = graph.needed(outputs, dict.fromkeys(cut.inputs))
+        read = {*outputs, *(name for node in needed for name in node.reads())}
+        names = [name for name in names if name in read]
+    return [name for name in dict.fromkeys([*cut.inputs, *names]) if name not in cut.constants]
 
 
 def _sampled(

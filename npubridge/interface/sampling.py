@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import islice
 
 import numpy as np
 
@@ -16,8 +17,8 @@ from npubridge.ir.program import Program
 from npubridge.ir.tensor import Array, Tensor
 from npubridge.options import Options
 from npubridge.report.text import counted
-from npubridge.samples.batches import peek
-from npubridge.samples.feeds import InputSpec, Samples, read_samples
+from npubridge.samples.batches import by_name, is_one_array, left_out, peek
+from npubridge.samples.feeds import InputSpec, Samples, is_random, read_samples, stored_chunks
 from npubridge.samples.shapes import glimpses, is_image_folder
 
 _ENOUGH_SAMPLES = 16
@@ -43,7 +44,8 @@ def source_feeds(
     noise = {name: x for name, x in source.inputs.items() if "noise" in x.attrs}
     if noise:
         start, samples = peek(samples)
-        given = glimpses(start, [name for name in source.inputs if name not in (*noise, *state)])
+        others = [name for name in source.inputs if name not in (*noise, *state)]
+        given = glimpses(start, others or [*noise])
         noise = {name: x for name, x in noise.items() if name not in given}
     specs = [spec for spec in specs if spec.name not in noise]
     frames: Iterable[Mapping[str, Array]] = [{}] * _NOISE_FEEDS
@@ -87,16 +89,42 @@ def read_frames(
                 "every input is a state or a constant, so there are no frames to calibrate on. "
                 "Give the states themselves as samples, by name."
             )
+    fed, (mean, std) = (
+        [spec for spec in specs if spec.name not in first],
+        (options.mean, options.std),
+    )
+    if isinstance(graph, TFLiteGraph) and len(fed) == 1 and not (mean or std):
+        mean, std = graph.normalisations.get(fed[0].name, (None, None))
     frames = read_samples(
         samples,
-        [spec for spec in specs if spec.name not in first],
-        mean=options.mean,
-        std=options.std,
+        fed,
+        mean=mean,
+        std=std,
         bgr=options.bgr,
-        ignored=[aliases.get(name, name) for name in options.cut.constants],
+        ignored=(graph.inputs.keys() - {spec.name for spec in specs}),  # constants, or cut away
         aliases=aliases,
     )
     return frames, first
+
+
+def unused_sample_notes(source: Program, graph: Graph, options: Options) -> Iterator[str]:
+    """What the first sample holds that feeds no input."""
+    start = options.first_samples
+    if start is None or is_random(start) or is_image_folder(start):
+        return
+    fed = {
+        name: x.shape
+        for name, x in source.inputs.items()
+        if name not in options.state and "noise" not in x.attrs
+    }
+    for chunk in islice(stored_chunks(start, len(fed)), 1 if fed else 0):
+        if is_one_array(chunk, [*fed.values()]):
+            return
+        keys = by_name(chunk, [*fed], input_aliases(graph))
+        if unused := [key for key in keys if key not in source.inputs]:
+            yield f"The samples also hold {unused}, which the file has no input for."
+        if count := left_out(chunk, [*fed]):
+            yield f"Each batch of samples has {counted(count, 'more item')}, taken for labels."
 
 
 def input_aliases(graph: Graph) -> dict[str, str]:

@@ -12,7 +12,8 @@ from npubridge.frontend.readers.torch_check import check_against_torch
 from npubridge.frontend.readers.torch_graph import TorchGraph
 from npubridge.frontend.translate import translate
 from npubridge.interface.open_axes import with_open_axes_fixed
-from npubridge.interface.sampling import source_feeds
+from npubridge.interface.pixels import with_pixel_inputs
+from npubridge.interface.sampling import source_feeds, unused_sample_notes
 from npubridge.interface.split_outputs import split_outputs
 from npubridge.ir.builder import Builder
 from npubridge.ir.ops import is_move
@@ -33,7 +34,7 @@ def source_program(
     if isinstance(graph, TFLiteGraph):
         options = _with_tensor_names(graph, options)
         notes += graph.notes
-    options = replace(options, state=graph.state | dict(options.state))
+    options = replace(options, state=_declared_state(graph, options) | dict(options.state))
     cut = with_open_axes_fixed(graph, options, notes)
     source = translate(graph, cut, options.target.lineage, notes)
     source = _with_shared_names(source, options.state)
@@ -42,6 +43,9 @@ def source_program(
         n for n, out in graph.state.items() if n not in source.inputs or out not in source.outputs
     ]
     options = replace(options, state={n: o for n, o in options.state.items() if n not in cut_off})
+    if untied := [name for name in graph.state if name not in options.state]:
+        notes.append(f"With these arguments, the source's state {untied} is no longer tied.")
+    notes += unused_sample_notes(source, graph, options)
     if isinstance(graph, TorchGraph):
         notes += [*graph.notes, *check_against_torch(graph, source, options.target.lineage)]
         notes += [_buffer_note(graph, name) for name in graph.state if name in options.state]
@@ -52,6 +56,8 @@ def source_program(
     source = _with_int32_ports(source, options)
     inputs, outputs = options.ports(source)
     inputs = _with_state(inputs, outputs, options)
+    if isinstance(graph, TFLiteGraph):
+        source, inputs = with_pixel_inputs(graph, source, inputs, notes)
     return source, inputs, outputs
 
 
@@ -62,6 +68,15 @@ def _with_shared_names(source: Program, state: Mapping[str, str]) -> Program:
     if not names:
         return source
     return Program(source.inputs, {names.get(name, name): x for name, x in outputs.items()})
+
+
+def _declared_state(graph: Graph, options: Options) -> dict[str, str]:
+    """The model's own pairs, as far as the arguments leave them alone."""
+    return {
+        name: fed_by
+        for name, fed_by in graph.state.items()
+        if name not in options.cut.constants and fed_by not in options.state.values()
+    }
 
 
 def _with_tensor_names(graph: TFLiteGraph, options: Options) -> Options:

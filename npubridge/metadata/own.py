@@ -6,6 +6,7 @@ from dataclasses import asdict, replace
 
 from npubridge.frontend.readers.tflite import TFLiteGraph
 from npubridge.interface.module import Entry, Module
+from npubridge.interface.pixels import with_inner_normalisation
 from npubridge.layout.boundary import Port
 from npubridge.metadata.standard import standard_metadata
 from npubridge.report.data import Provenance
@@ -59,6 +60,7 @@ def _own_facts(entry: Entry, file: FileModel) -> dict[str, object]:
     signature = file.signature
 
     def described(port: Port, aliases: Mapping[str, str]) -> dict[str, object]:
+        port = with_inner_normalisation(entry.graph, port)
         return {
             "name": public_name(aliases, port.name),
             "layout": "nhwc" if port.nhwc else "source",

@@ -233,14 +233,15 @@ def class_names(given: Iterable[str] | str | os.PathLike[str] | None) -> tuple[s
                 f"cannot read the labels in {given}: {error}. Give a list of names, or a UTF-8 "
                 "text file with one name on each line."
             ) from error
-        given = [line.strip() for line in text.rstrip().split("\n")]
+        # A line of nothing but spaces is the class of the space, as in an alphabet.
+        given = [line.strip() or line for line in text.rstrip("\n").split("\n")]
     if isinstance(given, Mapping | set | frozenset):
         raise ConversionError("`labels` must list the names in the order of the classes.")
     listed = names("labels", given)
     if given is not None and not any(listed):
         raise ConversionError("`labels` holds no names. Give one for each class.")
     for number, name in enumerate(listed, 1):
-        if not name.strip() or re.search(r"[\0\r\n]", name):
+        if not name or re.search(r"[\0\r\n\ud800-\udfff]", name):
             raise ConversionError(
                 f"label {number} is {name!r}. Give each class one line of UTF-8 text, with no "
                 "blank lines between them."

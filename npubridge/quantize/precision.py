@@ -43,7 +43,8 @@ def assign_types(
 
     def is_wide(reader: Tensor, wide: Collection[str]) -> bool:
         if reader.op == "output":
-            return outputs[reader.attrs["name"]].dtype not in QUANTIZED
+            stored = outputs[reader.attrs["name"]].dtype
+            return stored not in QUANTIZED or stored in wide
         return types[reader] in wide if reader not in candidates else reader in stays
 
     for dtype in (FLOAT, "int16") if "int16" in types.values() else (FLOAT,):

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any
 
+import numpy as np
+
 from npubridge.errors import ConversionError
 
 
@@ -21,7 +23,9 @@ def items_of(source: Iterable[Any]) -> Iterator[Any]:
     """The items of a stream. One `(x, y)` batch, as `next(iter(loader))` gives, is one item."""
     if isinstance(source, list | tuple) and len(source) == 2:
         x, y = (tuple(getattr(each, "shape", ())) for each in source)
-        if len(x) > 1 and y == x[:1]:
+        # In a list, two arrays of one length are more likely two batches.
+        is_stacked = isinstance(source, tuple) and x[:1] == y[:1] != (1,)
+        if len(x) > 1 and (y == x[:1] or is_stacked):
             return iter([source])
     return iter(source)
 
@@ -58,7 +62,27 @@ def is_batch(item: object, inputs: int) -> bool:
     if isinstance(first, Mapping) or is_torch_tensor(first) or is_batch(first, inputs):
         return True
     shapes = {getattr(each, "shape", None) for each in item}
-    return bool(getattr(first, "shape", ())) and (inputs > 1 or len(shapes) > 1)
+    is_pair = len(item) == 2 or isinstance(item, tuple)  # such as a noisy image and a clean one
+    return bool(getattr(first, "shape", ())) and (inputs > 1 or len(shapes) > 1 or is_pair)
+
+
+def is_one_array(item: object, inputs: Sequence[tuple[int, ...]]) -> bool:
+    """Whether like arrays, such as (left, right), together have the shape of the only input."""
+    if len(inputs) != 1 or not isinstance(item, list | tuple):
+        return False
+    shapes = {each.shape if isinstance(each, np.ndarray) else None for each in item}
+    shape = shapes.pop() if len(shapes) == 1 else None
+    return shape is not None and (len(item), *shape) in (inputs[0], inputs[0][1:])
+
+
+def left_out(item: object, names: Sequence[str]) -> int:
+    """How many values of a batch `by_name` takes for labels."""
+    if not is_batch(item, len(names)):
+        return 0
+    assert isinstance(item, list | tuple)
+    if isinstance(item[0], Mapping) or is_batch(item[0], len(names)):
+        return len(item) - 1 + left_out(item[0], names)
+    return max(0, len(item) - len(names))
 
 
 def only_input(names: Sequence[str], form: str) -> str:

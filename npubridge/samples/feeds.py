@@ -16,6 +16,7 @@ from npubridge.samples.array_files import StoredArray, open_npz, read_npy
 from npubridge.samples.batches import (
     by_name,
     detached,
+    is_one_array,
     is_stream,
     is_torch_tensor,
     items_of,
@@ -60,6 +61,8 @@ def read_samples(
     batches = [_Batcher(spec) for spec in inputs]
     is_empty = True
     for chunk in _chunks(source, inputs, mean, std, bgr):
+        if is_one_array(chunk, [spec.shape for spec in inputs]):
+            chunk = {inputs[0].name: chunk}
         values = by_name(chunk, [spec.name for spec in inputs], aliases)
         by_input = _rows_by_input({k: v for k, v in values.items() if k not in ignored}, inputs)
         for blocks in zip(*(rows.blocks() for rows in by_input), strict=True):

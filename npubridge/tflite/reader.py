@@ -213,7 +213,7 @@ def _add_block_scales(weight: Tensor, params: Any, tensors: list[Tensor]) -> Non
     if not fits or scales.data is None or not 0 < scales.size * block == weight.size:
         raise ValueError(f"the block scales of tensor {weight.label!r} do not fit its shape")
     weight.channel_scales = scales.data.astype(np.float32).reshape(-1, weight.shape[-1] // block)
-    if params.details.zeroPoints >= 0:
+    if params.details.zeroPoints > 0:  # Some writers leave the schema's default, 0, for none.
         weight.attrs["zero_points"] = _at(tensors, params.details.zeroPoints).data
     weight.quant = Quant(weight.dtype, float(weight.channel_scales.max()))
 

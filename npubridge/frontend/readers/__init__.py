@@ -15,7 +15,7 @@ from npubridge.frontend.readers.onnx import read_onnx
 from npubridge.frontend.readers.onnx_file import load_onnx
 from npubridge.frontend.readers.paddle import is_paddle_model, read_paddle
 from npubridge.frontend.readers.paddle.files import find_files
-from npubridge.frontend.readers.tflite import is_tflite, read_tflite
+from npubridge.frontend.readers.tflite import is_tflite, read_tflite, tflite_signatures
 from npubridge.frontend.readers.torch import is_torch_model, read_torch, read_torch_as_onnx
 from npubridge.frontend.readers.torch_graph import add_module_paths
 from npubridge.frontend.readers.torch_module import Hints
@@ -30,12 +30,24 @@ Model: TypeAlias = (
 )
 
 
-def read_model(model: Model, hints: Hints | None = None) -> Graph:
-    """The model's source graph. The model itself is left as it is."""
+def read_model(model: Model, hints: Hints | None = None, signature: str | None = None) -> Graph:
+    """The model's source graph. The model itself is left as it is.
+
+    `signature` picks an entry point of a .tflite file; other models have only one.
+    """
     source = Path(model) if isinstance(model, str | os.PathLike) else model
     if is_torch_model(source):
         return read_torch(source, hints or Hints())
+    if isinstance(source, Path) and _is_tflite(source):
+        return read_tflite(source, signature)
     return read_with_onnx(model, hints)[0]
+
+
+def signature_keys(model: Model) -> list[str]:
+    """The entry points of a .tflite file that has several; for any other model, none."""
+    path = Path(model) if isinstance(model, str | os.PathLike) else None
+    keys = tflite_signatures(path) if path and _is_tflite(path) else []
+    return keys if len(keys) > 1 else []
 
 
 def read_with_onnx(model: Model, hints: Hints | None = None) -> tuple[Graph, ModelProto | None]:

@@ -4,9 +4,12 @@ Tensors keep their names. A quantized tensor becomes a real one with the source'
 one becomes two real ones, and a variable becomes an input and an output.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -20,8 +23,8 @@ from npubridge.frontend.readers.tflite_operators import op_type, operands_and_at
 from npubridge.ir.shuffle import TO_NCHW, TO_NHWC
 from npubridge.ir.tensor import QUANTIZED, Array, Tensor
 from npubridge.tflite.model import FileModel, Operator, Signature
-from npubridge.tflite.model_metadata import NAME, ModelMetadata, read_metadata
-from npubridge.tflite.reader import ReadFile, damaged, read, require_uncompiled
+from npubridge.tflite.model_metadata import NAME, ModelMetadata, Table, read_metadata
+from npubridge.tflite.reader import ReadFile, damaged, own_facts, read, require_uncompiled
 
 # Their kernels pass on the stored integers, whatever scale the result claims.
 _IGNORING_SCALES = """
@@ -32,6 +35,8 @@ _IGNORING_SCALES = """
 """
 # What may lie between a port and the TRANSPOSE that shows it to be channels-first.
 _AT_PORTS = ("QUANTIZE", "DEQUANTIZE", "CAST", "ADD", "SUB", "MUL", "DIV", "PAD", "LOGISTIC")
+
+Normalisation = tuple[tuple[float, ...], tuple[float, ...]]  # the mean and the std
 
 
 class TFLiteGraph(Graph):
@@ -48,20 +53,33 @@ class TFLiteGraph(Graph):
         # The file's own inputs and outputs, in its order.
         self.stored_inputs: dict[str, Tensor] = {}
         self.stored_outputs: dict[str, Tensor] = {}
+        # For an image input: the mean and std that make its real values from pixels.
+        self.normalisations: dict[str, Normalisation] = {}
+        # For an input of npubridge's own that takes raw pixels: what the file then does to them.
+        self.inner_normalisations: dict[str, Normalisation] = {}
 
 
 def is_tflite(path: Path) -> bool:
     return path.suffix.lower() in (".tflite", ".lite")
 
 
-def read_tflite(path: Path) -> TFLiteGraph:
+def tflite_signatures(path: Path) -> list[str]:
+    return list(read(read_file(path), str(path)).signatures)
+
+
+def read_tflite(path: Path, signature: str | None = None) -> TFLiteGraph:
+    """The entry point with that key, or the main graph."""
     content = read_file(path)
     file, graph = read(content, str(path)), TFLiteGraph()
-    model = file.model
+    if signature is not None and signature not in file.signatures:
+        raise ConversionError(
+            f"{path} has no signature {signature!r}. Choose from {list(file.signatures)}."
+        )
+    model = file.model if signature is None else file.signatures[signature]
     require_uncompiled(model, str(path))
     # Tensors may share one buffer, so their total is not bounded by the file's size.
     budget = _Budget(limits.MAX_NODES, limits.MAX_FOLDED_TOTAL + 2 * len(content))
-    reader = _SubgraphReader(file, model, graph, budget, (0,))
+    reader = _SubgraphReader(file, model, graph, budget, (0 if model is file.model else -1,))
     try:
         reader.read()
         graph.channels_first = {reader.names[tensor] for tensor in _channels_first(model)}
@@ -78,10 +96,14 @@ def read_tflite(path: Path) -> TFLiteGraph:
         graph.metadata = read_metadata(model.metadata.get(NAME), content)
     except ValueError as error:
         graph.notes.append(f"The source's metadata is left out, since it is damaged: {error}.")
-    if file.signature_key is not None:
-        sides = (model.inputs, model.outputs)
-        names = ({alias: reader.names[t] for alias, t in side.items()} for side in sides)
-        graph.signature = Signature(file.signature_key, *names)
+    if graph.metadata.model and model is not file.model:  # It describes the main graph's tensors.
+        graph.metadata = replace(graph.metadata, model={**graph.metadata.model, "subgraphs": []})
+    inputs, outputs = (
+        {alias: reader.names[tensor] for alias, tensor in side.items()}
+        for side in (model.inputs, model.outputs)
+    )
+    if model is not file.model or file.signature_key is not None:
+        graph.signature = Signature(model.signature.key, inputs, outputs)
     if graph.state:
         others = [name for name, value in graph.first_state.items() if value.any()]
         start = f"the source's values, which for {others} are not zero" if others else "zero"
@@ -91,12 +113,53 @@ def read_tflite(path: Path) -> TFLiteGraph:
             f"The source keeps state in variables. They are now the inputs {list(graph.state)}: "
             f"start them at {start}, and feed them from the outputs {list(graph.state.values())}."
         )
-    if file.other_signatures:
+    graph.normalisations = _normalisations(graph)
+    try:
+        _add_own_facts(graph, own_facts(model, str(path)), inputs, outputs)
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        graph.notes.append(
+            f"The source's npubridge metadata is left out, since it is unreadable: {error}"
+        )
+    if file.other_signatures and signature is None:
         graph.notes.append(
             f"Only the source's main graph is converted, and not its signatures "
             f"{list(file.other_signatures)}."
         )
     return graph
+
+
+def _normalisations(graph: TFLiteGraph) -> dict[str, Normalisation]:
+    """As the standard metadata gives them."""
+    described: Table = next(iter((graph.metadata.model or {}).get("subgraphs", ())), {})
+    found = {}
+    for name, entry in zip(graph.stored_inputs, described.get("inputs", ()), strict=False):
+        for kind, given in (unit.get("options", ("", {})) for unit in entry.get("units", ())):
+            mean, std = (tuple(map(float, given.get(key, ()))) for key in ("mean", "std"))
+            is_sound = len(mean) == len(std) > 0 and np.isfinite([mean, std]).all() and min(std) > 0
+            if kind == "Normalization" and is_sound:
+                found[name] = mean, std
+    return found
+
+
+def _add_own_facts(
+    graph: TFLiteGraph,
+    facts: Mapping[str, Any],
+    inputs: Mapping[str, str],
+    outputs: Mapping[str, str],
+) -> None:
+    """The state pairs and the normalisation of a file that npubridge wrote."""
+    for entry in facts.get("inputs", ()):
+        name = inputs[entry["name"]]
+        if entry.get("state"):
+            graph.state[name] = outputs[entry["state"]]
+        if entry.get("mean"):
+            mean, std = (tuple(map(float, entry[key])) for key in ("mean", "std"))
+            graph.inner_normalisations[name] = mean, std
+            graph.normalisations[name] = (float(entry["pixel_offset"]),), (1.0,)
+            graph.notes.append(
+                f"Input {name!r} still takes raw pixels, which the file normalises with mean "
+                f"{list(mean)} and std {list(std)}."
+            )
 
 
 @dataclass
@@ -127,6 +190,17 @@ class _SubgraphReader:
         self.handles: dict[Tensor, tuple[bytes, bytes]] = {}
         self.initial: dict[object, Tensor] = {}  # what the file assigns before its first run
         self.starts: dict[object, Array] = {}
+
+    @cached_property
+    def shared(self) -> set[object]:
+        """The variables that several signatures use, and that one of them assigns."""
+        models = self.file.signatures.values()
+        users = Counter(
+            key
+            for model in models
+            for key in {_variable_key(op) for op in model.operators if op.name == "VAR_HANDLE"}
+        )
+        return {key for model in models for key in _initial_values(model) if users[key] > 1}
 
     def read(self) -> None:
         model, graph = self.model, self.graph
@@ -269,6 +343,8 @@ class _SubgraphReader:
         elif op.name == "READ_VARIABLE" and (key := self.handles.get(op.inputs[0])):
             self._copy(self._resource(key, op.output), op.output)
         elif op.name == "ASSIGN_VARIABLE" and (key := self.handles.get(op.inputs[0])):
+            if key in self.shared:  # Another signature may read what this one only writes.
+                self._resource(key, op.inputs[1])
             if key in self.first:
                 self._copy(op.inputs[1], self._next_value(key))
             else:
@@ -285,7 +361,7 @@ class _SubgraphReader:
                     f"the variable {name!r} starts from a computed value. Export the model with "
                     "constant initial values."
                 )
-            if key not in _initial_values(self.model):
+            if key not in self.shared and key not in _initial_values(self.model):
                 return initial  # It is never assigned, so it is a weight.
             # The variable holds the stored values, whatever scale they were given with.
             self.starts[key] = tensors.real_values(replace(like, data=initial.value))
@@ -305,7 +381,7 @@ def _variable_key(handle: Operator) -> tuple[bytes, bytes]:
     return handle.options["container"] or b"", handle.options["sharedName"] or b""
 
 
-def _initial_values(model: FileModel) -> dict[object, Tensor]:
+def _initial_values(model: FileModel) -> dict[Any, Tensor]:
     """What a subgraph assigns to each resource variable."""
     keys = {op.output: _variable_key(op) for op in model.operators if op.name == "VAR_HANDLE"}
     assignments = (op.inputs for op in model.operators if op.name == "ASSIGN_VARIABLE")

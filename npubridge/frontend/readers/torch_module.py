@@ -35,7 +35,6 @@ class Arguments:
     feed: Mapping[str, Array]
     parameters: Mapping[str, Parameter]  # of forward, but for *args and **kwargs
     constants: Sequence[str]  # the names in `constants` that it is given
-    keys: Sequence[str]  # all that the samples hold, but for labels
     bundle: str = ""  # the parameter that takes, as a dict, all that has no parameter of its own
 
     @property
@@ -91,7 +90,7 @@ def likely_arguments(signature: Signature, hints: Hints) -> Iterator[Arguments]:
     for names, bundle in ways:
         constants = [k for k in cut.constants if k in parameters or bundle or takes_any]
         for specs in _likely_specs(names, seen, shapes):
-            yield Arguments(sample_feed(specs, hints), parameters, constants, list(seen), bundle)
+            yield Arguments(sample_feed(specs, hints), parameters, constants, bundle)
 
 
 def _likely_specs(

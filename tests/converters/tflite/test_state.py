@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from npubridge import ConversionError, convert_subgraph
+from npubridge.frontend.readers import read_model
 from npubridge.frontend.readers.tflite import read_tflite
-from tests.converters.tflite.files import RELU, TANH, File, checked, feeds_for
+from tests.converters.tflite.files import RELU, TANH, File, checked, feeds_for, table
 from tests.support import op_counts
 
 BATCH, STEPS, WIDTH, UNITS = 2, 3, 4, 5
@@ -176,6 +177,36 @@ def test_a_state_that_does_not_start_at_zero_says_so(tmp_path):
     graph = read_tflite(streaming(1.5).save(tmp_path))
     np.testing.assert_array_equal(graph.first_state["window"], np.full((3, 2), 1.5))
     assert "['window'] are not zero" in graph.notes[0]
+
+
+def test_a_variable_that_one_signature_writes_and_another_reads_is_state_in_both(tmp_path):
+    f = File()
+    setup, reading = File(f), File(f)
+
+    def handle(file):
+        return file.op("VAR_HANDLE", options="VarHandle", sharedName="kept", out="resource")
+
+    setup.op("ASSIGN_VARIABLE", handle(setup), np.ones((1, 3), np.float32), out=[])
+    for each in (f, reading):
+        each.op("CALL_ONCE", options="CallOnce", initSubgraphIndex=setup.index, out=[])
+    x = f.input(1, 3, name="x")
+    f.op("ASSIGN_VARIABLE", handle(f), f.op("SIN", x, out=[f.tensor((1, 3))]), out=[])
+    f.finish(f.op("NEG", x))
+    kept = reading.op("READ_VARIABLE", handle(reading), out=[reading.tensor((1, 3))])
+    reading.finish(reading.op("ADD", reading.input(1, 3, name="x"), kept))
+    f.root.signatureDefs = [
+        table("SignatureDef", signatureKey=key, subgraphIndex=each.index)
+        for key, each in (("write", f), ("read", reading))
+    ]
+    (path := tmp_path / "two.tflite").write_bytes(f.content())
+    feed = {"x": np.float32([[1, 2, 3]]), "kept": np.float32([[5, 6, 7]])}
+    for key, wanted in (
+        ("write", [-feed["x"], np.sin(feed["x"])]),
+        ("read", [[[6, 8, 10]], feed["kept"]]),
+    ):
+        result = convert_subgraph(read_model(path, signature=key), precision="float32")
+        assert result.report.inputs[1].state == result.report.outputs[1].name
+        np.testing.assert_allclose([*result.run(feed).values()], wanted, 1e-6)
 
 
 def applying(parent, name):

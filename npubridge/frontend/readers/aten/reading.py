@@ -52,11 +52,6 @@ def add_findings(graph: TorchGraph, found: modules.Study) -> None:
         # The module has folded it, and `constants` expects to find an input.
         graph.input(name, None)
     graph.notes += _argument_notes(found.first)
-    if unused := [key for key in found.arguments.keys if key not in graph.inputs]:
-        graph.notes.append(
-            f"The samples hold {modules.listed(unused)}, which forward does not take or does not "
-            "use, so the file has no such input."
-        )
     second = found.second
     kept = [*second.changed, *(path for path in second.state if path not in graph.state)]
     if kept:
