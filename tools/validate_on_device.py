@@ -393,6 +393,16 @@ class Model:
                             pending.append(other)
         return step
 
+    def with_plain_names(self) -> Model:
+        """The model with its tensors called t0, t1 and so on."""
+        body = bytearray(self.content + bytes(-len(self.content) % 4))
+        for index, table in enumerate(self._tensor_tables):
+            link, name = table.locate(3), b"t%d" % index
+            if link:
+                struct.pack_into("<I", body, link, len(body) - link)
+                body.extend(struct.pack("<I", len(name)) + name + bytes(4 - len(name) % 4))
+        return Model(bytes(body), self.label)
+
     def cut(self, operators: Sequence[int], inputs: Sequence[int], outputs: Sequence[int]) -> Model:
         """A model of some of the ops.
 
@@ -1009,8 +1019,12 @@ class EmulatorSession(Session):
     """The partitions run in the emulator, and the ops between them on LiteRT's kernels."""
 
     def __init__(self, model: Model) -> None:
-        self._model = model
-        self._compiled = compiled = model if model.custom_ops else _compile_for_hexagon(model)
+        compiled = model
+        if not model.custom_ops:
+            # The plugin makes "a:0" and "a_0" one name, and fails if both are outputs.
+            model = model.with_plain_names()
+            compiled = _compile_for_hexagon(model)
+        self._model, self._compiled = model, compiled
         self._steps: list[tuple[_Partition | Session, Sequence[int], Sequence[int]]] = []
         for index, op in enumerate(compiled.operators):
             if op.code == CUSTOM:

@@ -23,6 +23,17 @@ def cpu_first(file: FileModel, target: Target) -> FileModel:
     return replace(file, operators=[*first, *rest])
 
 
+def in_turns(file: FileModel, target: Target) -> FileModel:
+    """The CPU and the NPU each do all they can in turn, for a compiler that keeps the order."""
+    ready: dict[Tensor, int] = {}  # the CPU has the even turns
+    turns: dict[Operator, int] = {}
+    for op in file.operators:
+        turn = max((ready.get(tensor, 0) for tensor in op.operands), default=0)
+        turns[op] = turn + (turn % 2 != target.takes(op))
+        ready |= dict.fromkeys(op.outputs, turns[op])
+    return replace(file, operators=sorted(file.operators, key=turns.__getitem__))
+
+
 def _transposing_before_requantizing(file: FileModel, target: Target) -> FileModel:
     """Or the QUANTIZE of a uint8 input would be all of the one subgraph."""
     readers, operators = file.readers(), list(file.operators)

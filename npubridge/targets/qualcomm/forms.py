@@ -1,4 +1,4 @@
-"""Forms for the typed operators that Qualcomm's compiler refuses, or fails on."""
+"""Forms for the typed operators that Qualcomm's compiler refuses."""
 
 import math
 from dataclasses import replace
@@ -6,8 +6,9 @@ from dataclasses import replace
 from npubridge.ir.builder import Builder
 from npubridge.ir.tensor import Tensor, constant
 from npubridge.targets import facts
-from npubridge.targets.finishing import forms, ports
+from npubridge.targets.finishing import forms, order, ports
 from npubridge.targets.finishing.editing import requantized
+from npubridge.targets.qualcomm.joins import without_misjoins
 from npubridge.targets.target import Target
 from npubridge.tflite.model import FileModel, Operator, operator_of
 
@@ -20,17 +21,9 @@ def for_hexagon(file: FileModel, target: Target) -> FileModel:
     for change in (_as_groups, _with_plain_relu):
         operators = [new for op in file.operators for new in change(op)]
         file = replace(file, operators=operators)
-    given = set(file.inputs.values())
-
-    def form_of(op: Operator) -> forms.Form | None:
-        # The compiler takes this one, and then fails on the whole file.
-        if op.name == "BATCH_MATMUL" and op.output.dtype == "int16" and op.inputs[1] in given:
-            return _with_transposed_operand
-        return None if target.takes(op) else _FORMS.get(op.name)
-
-    file = forms.applied(file, form_of)
+    file = forms.applied(file, lambda op: None if target.takes(op) else _FORMS.get(op.name))
     operators = [new for op in file.operators for new in _in_another_type(op, target)]
-    return replace(file, operators=operators)
+    return order.in_turns(without_misjoins(replace(file, operators=operators), target), target)
 
 
 def _as_groups(op: Operator) -> list[Operator]:
@@ -62,7 +55,7 @@ def _with_plain_relu(op: Operator) -> list[Operator]:
 
 def _minimum(b: Builder, op: Operator) -> Tensor | None:
     quant = op.output.quant
-    if not quant:
+    if not quant or quant.dtype != "int16":
         return None
     negated = tuple(
         constant(quant.encode(-quant.decode(x.value)), quant)
@@ -72,16 +65,6 @@ def _minimum(b: Builder, op: Operator) -> Tensor | None:
     )
     largest = Tensor("maximum", op.output.shape, quant.dtype, negated, quant=quant)
     return forms.times(largest, -1, quant)
-
-
-def _with_transposed_operand(b: Builder, op: Operator) -> Tensor | None:
-    left, right = op.inputs
-    if op.options["adjY"]:
-        return None
-    perm = (*range(right.rank - 2), right.rank - 1, right.rank - 2)
-    turned = replace(b.op("transpose", right, perm=perm), quant=right.quant)
-    shape, quant = op.output.shape, op.output.quant
-    return Tensor("matmul", shape, "int16", (left, turned), {"transposed": True}, quant=quant)
 
 
 def _float_modulo(b: Builder, op: Operator) -> Tensor | None:

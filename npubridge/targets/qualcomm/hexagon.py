@@ -77,12 +77,40 @@ HEXAGON = Target(
         facts.CONSTANT_WEIGHTS,
         facts.STATIC_SCALES,
         facts.INT32_BIAS,
+        Constraint(
+            "DEPTHWISE_CONV_2D",
+            "it may have strides or dilations, but not both",
+            lambda op: (1, 1) in (facts.strides(op), facts.dilations(op)),
+        ),
         facts.not_in("int8 int16", "CUMSUM EXP LOG_SOFTMAX"),
         facts.not_in(
             "int16",
             """
             ABS ARG_MAX ARG_MIN AVERAGE_POOL_2D PADV2 RESIZE_NEAREST_NEIGHBOR TOPK_V2 TRANSPOSE_CONV
             """,
+        ),
+        # The compiler takes these, and some then come out wrong or fail the whole file.
+        Constraint(
+            "DEPTHWISE_CONV_2D",
+            "the emulator computes wrong values with a depth multiplier, or with strides on 4 "
+            "channels or fewer",
+            lambda op: (
+                op.output.shape[3] == op.inputs[0].shape[3]
+                and (op.output.shape[3] > 4 or facts.strides(op) == (1, 1))
+            ),
+            uncertain=True,
+        ),
+        Constraint(
+            "LEAKY_RELU",
+            "the emulator computes wrong integers with a negative slope",
+            lambda op: op.options["alpha"] >= 0 or not facts.is_quantized(op),
+            uncertain=True,
+        ),
+        Constraint(
+            "MAX_POOL_2D",
+            "in float, a stride beyond the window can fail the compilation",
+            lambda op: facts.is_quantized(op) or facts.stride_fits_window(op),
+            uncertain=True,
         ),
     ),
     rewrites=(abs_as_maximum, *ALTERNATIVES),
@@ -102,6 +130,14 @@ HEXAGON = Target(
         ),
         facts.not_in(
             "int16", "DEPTHWISE_CONV_2D MINIMUM REDUCE_MIN RELU6 RELU_N1_TO_1 RELU_0_TO_1"
+        ),
+        Constraint(
+            "MAXIMUM MINIMUM",
+            "in 8 bits, a constant of several values can fail the compilation",
+            lambda op: (
+                op.output.dtype not in ("int8", "uint8")
+                or all(t.size == 1 for t in op.inputs if t.is_constant)
+            ),
         ),
         Constraint(
             "",

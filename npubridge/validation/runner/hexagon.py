@@ -126,8 +126,12 @@ class EmulatorSession(Session):
     """The partitions run in the emulator, and the ops between them on LiteRT's kernels."""
 
     def __init__(self, model: Model) -> None:
-        self._model = model
-        self._compiled = compiled = model if model.custom_ops else _compile_for_hexagon(model)
+        compiled = model
+        if not model.custom_ops:
+            # The plugin makes "a:0" and "a_0" one name, and fails if both are outputs.
+            model = model.with_plain_names()
+            compiled = _compile_for_hexagon(model)
+        self._model, self._compiled = model, compiled
         self._steps: list[tuple[_Partition | Session, Sequence[int], Sequence[int]]] = []
         for index, op in enumerate(compiled.operators):
             if op.code == CUSTOM:

@@ -275,6 +275,16 @@ class Model:
                             pending.append(other)
         return step
 
+    def with_plain_names(self) -> Model:
+        """The model with its tensors called t0, t1 and so on."""
+        body = bytearray(self.content + bytes(-len(self.content) % 4))
+        for index, table in enumerate(self._tensor_tables):
+            link, name = table.locate(3), b"t%d" % index
+            if link:
+                struct.pack_into("<I", body, link, len(body) - link)
+                body.extend(struct.pack("<I", len(name)) + name + bytes(4 - len(name) % 4))
+        return Model(bytes(body), self.label)
+
     def cut(self, operators: Sequence[int], inputs: Sequence[int], outputs: Sequence[int]) -> Model:
         """A model of some of the ops.
 
