@@ -78,6 +78,14 @@ def wide_floor_div(b: Builder, op: Tensor) -> Tensor | None:
     return b.add(quotient, b.cast(b.binary("not_equal", rest, 0), "int64"))
 
 
+@rule("floor_div")
+def narrow_floor_div(b: Builder, op: Tensor) -> Tensor | None:
+    """Where the file holds int32 in place of int64 anyway, an int64 division is done in int32."""
+    if op.dtype != "int64":
+        return None
+    return b.cast(b.binary("floor_div", *(b.cast(x, "int32") for x in op.inputs)), "int64")
+
+
 @rule("div", quantized_only=True)
 def div_as_rsqrt(b: Builder, op: Tensor) -> Tensor | None:
     """Dividing by a tensor that is never negative becomes multiplying twice by its RSQRT."""

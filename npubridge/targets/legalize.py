@@ -30,8 +30,10 @@ def legalize(program: Program, kernels: Kernels, fusions: Journal, rewrites: Jou
     dense = _only_for(tunings.wide_dense_as_conv, lambda op: kernels.precision_of(op) == "int16")
     lowering = [*judge.usable((*wholes, pool, dense, *basics.RULES)), lower_rank, *alternatives]
     lowering.append(_only_for(activations.gelu_as_erf, judge.is_unusable_in_float))
-    if not kernels.target.cpu_runtime:  # TFLite Micro's files hold int32 in place of int64
-        lowering.append(basics.wide_floor_div)
+    # TFLite Micro's files hold int32 in place of int64.
+    lowering.append(
+        basics.narrow_floor_div if kernels.target.cpu_runtime else basics.wide_floor_div
+    )
     lowering.append(writes.write_in_place if kernels.target.is_cpu else writes.write_through_mask)
     journal = Journal()
     faster = judge.usable(kernels.target.tunings)

@@ -20,6 +20,8 @@ _TOLERANCE = 1e-3
 _CANCELLATION = 1e-5
 # A value that lies on a step, as of `floor`, may fall to either side.
 _SHARE_ON_A_STEP = 1e-3
+# Of a result's size, what quantizing the op's input at run time may change.
+_ROUNDING = 0.1
 # Larger values are fills, such as a mask's, and say nothing of a tensor's size.
 _FILL = 1e4
 
@@ -72,20 +74,19 @@ def _compare_each_op(
         sweep.add_node(node)
         for name in (name for name in node.outputs if name in example.values):
             expected, tensor = example.values[name], sweep.values.get(name)
-            if tensor is not None and tensor.is_constant and name in example.inexact:
-                continue
-            is_compared = node.name in wanted and name not in example.inexact
-            if tensor is not None and is_compared and (fault := _fault(tensor, values, expected)):
+            why = example.inexact.get(name)
+            is_compared = node.name in wanted and why != "order"
+            if tensor and is_compared and (fault := _fault(tensor, values, expected, bool(why))):
                 ops = upstream([tensor], values.__contains__)
                 own = [node, *(nodes[source] for op in ops for source in op.sources)]
-                notes.append(_explained(node, own, fault, lineage))
+                notes.append(_explained(node, own, fault, lineage, is_rounded=bool(why)))
             if tensor is None or not tensor.is_constant:
                 sweep.values[name] = Tensor("input", expected.shape, expected.dtype.name)
                 values[sweep.values[name]] = expected
     return notes[:1]
 
 
-def _fault(tensor: Tensor, given: Mapping[Tensor, Array], expected: Array) -> str:
+def _fault(tensor: Tensor, given: Mapping[Tensor, Array], expected: Array, is_rounded: bool) -> str:
     if tensor.shape != expected.shape:
         return f"the shape {list(tensor.shape)} where PyTorch gives {list(expected.shape)}"
     values: dict[Tensor, Array] = {}
@@ -100,6 +101,11 @@ def _fault(tensor: Tensor, given: Mapping[Tensor, Array], expected: Array) -> st
     got, reals = given.get(tensor, values.get(tensor)), [x for x in operands if x.dtype.kind == "f"]
     assert got is not None
     slack = _CANCELLATION * max(map(_size, reals), default=0.0)
+    if is_rounded:
+        got, expected = got.astype(np.float32), expected.astype(np.float32)
+        steps = np.diff(np.union1d(got, expected))
+        step = min(steps[steps > _CANCELLATION * _size(expected)], default=0.0)
+        slack += 1.5 * step + _ROUNDING * _size(expected)
     if any(np.isnan(x).any() for x in reals) or is_close(got, expected, slack):
         return ""
     with np.errstate(all="ignore"):
@@ -108,9 +114,13 @@ def _fault(tensor: Tensor, given: Mapping[Tensor, Array], expected: Array) -> st
     return f"{got[worst]:.6g} where PyTorch gives {expected[worst]:.6g}"
 
 
-def _explained(node: Node, own: Sequence[Node], fault: str, lineage: Sequence[str]) -> str:
-    """A user's converter may differ on purpose, so it is only noted."""
+def _explained(
+    node: Node, own: Sequence[Node], fault: str, lineage: Sequence[str], *, is_rounded: bool
+) -> str:
+    """A user's converter may differ on purpose, and torch's integer kernels can overflow."""
     place = f"node {node.name!r} ({node.op_type}{node.line and f', at {node.line}'})"
+    if is_rounded:
+        return f"The quantized {place} gives {fault}, which rounding does not explain."
     for each in own:
         if (found := find_converter(each, "onnx", lineage)) and not found.is_built_in:
             return f"With the converter {found.origin}, {place} gives {fault}."

@@ -1,16 +1,18 @@
 """What the source graph of a PyTorch model holds besides its nodes."""
 
 import ast
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from onnx import ModelProto, NodeProto
 
 from npubridge.frontend.graph import Graph
 from npubridge.ir.tensor import Array
 
+# Why a tensor may differ from PyTorch's: the order of equal values is open, or it is quantized.
+Inexact = Literal["order", "rounding"]
 _SCOPES = "pkg.torch.onnx.name_scopes"
 
 
@@ -21,7 +23,7 @@ class Example:
     feed: Mapping[str, Array]
     outputs: Mapping[str, Array]
     values: Mapping[str, Array]  # the random numbers; in a replay, every op's results
-    inexact: Collection[str]  # tensors that may rightly differ, such as the order of equal values
+    inexact: Mapping[str, Inexact]
 
 
 class TorchGraph(Graph):

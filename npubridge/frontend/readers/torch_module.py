@@ -35,12 +35,8 @@ class Arguments:
     feed: Mapping[str, Array]
     parameters: Mapping[str, Parameter]  # of forward, but for *args and **kwargs
     constants: Sequence[str]  # the names in `constants` that it is given
-    bundle: str = ""  # the parameter that takes, as a dict, all that has no parameter of its own
-
-    @property
-    def optional(self) -> list[str]:
-        """The inputs that forward may not look at."""
-        return [name for name in self.feed if name not in self.parameters]
+    optional: Sequence[str]  # the inputs that are left out unless forward uses them
+    bundle: str  # the parameter, if any, that takes as a dict all that has no parameter of its own
 
     def bound(self, values: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         """By position as far as possible, which is how hooks and *args expect them."""
@@ -70,7 +66,8 @@ def likely_arguments(signature: Signature, hints: Hints) -> Iterator[Arguments]:
         shapes[(required or free)[0]] = shapes.pop(ONLY_INPUT)
     wanted = [n for n in free if n in (*required, *shapes, *hints.state)] or free[:1]
     seen = glimpses(hints.first_samples, [name for name in wanted if name not in hints.state])
-    seen = {k: v for k, v in seen.items() if k in wanted or k not in (*_LABELS, *cut.constants)}
+    left_out = (*_LABELS, *cut.constants, *cut.inputs)
+    seen = {name: each for name, each in seen.items() if name in wanted or name not in left_out}
     if not required and seen:
         wanted = [name for name in wanted if name in (*seen, *shapes, *hints.state)]
     given = dict.fromkeys([*seen, *shapes])
@@ -87,10 +84,12 @@ def likely_arguments(signature: Signature, hints: Hints) -> Iterator[Arguments]:
     takes_any = Parameter.VAR_KEYWORD in kinds
     ways = [([*own, *others], "")] if takes_any and others and (is_nameless or not missing) else []
     ways.append(([*own, *others], missing[0]) if missing else (own, ""))
+    optional = [name for name in others if name not in (*shapes, *hints.state)]
     for names, bundle in ways:
         constants = [k for k in cut.constants if k in parameters or bundle or takes_any]
         for specs in _likely_specs(names, seen, shapes):
-            yield Arguments(sample_feed(specs, hints), parameters, constants, bundle)
+            feed = sample_feed(specs, hints)
+            yield Arguments(feed, parameters, constants, optional, bundle)
 
 
 def _likely_specs(

@@ -17,6 +17,7 @@ from tests.support import op_counts, operators, snr
 torch = pytest.importorskip("torch")
 pytest.importorskip("onnxscript")
 nn, data = torch.nn, torch.utils.data
+pytestmark = pytest.mark.slow
 
 
 @torch.library.custom_op("npubridge_tests::gated", mutates_args=())

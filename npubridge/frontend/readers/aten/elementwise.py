@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from npubridge.frontend.readers.aten import quantized
 from npubridge.frontend.readers.aten.rules import (
     OWN_DOMAIN,
     TRAINING,
@@ -18,7 +19,7 @@ _UNARY = {
     "abs": "Abs", "acos": "Acos", "acosh": "Acosh", "asin": "Asin", "asinh": "Asinh",
     "atan": "Atan", "atanh": "Atanh", "cos": "Cos", "cosh": "Cosh", "erf": "Erf", "exp": "Exp",
     "hardswish": "HardSwish", "log": "Log", "mish": "Mish", "neg": "Neg",
-    "reciprocal": "Reciprocal", "relu": "Relu", "selu": "Selu", "sgn": "Sign",
+    "reciprocal": "Reciprocal", "selu": "Selu", "sgn": "Sign",
     "sigmoid": "Sigmoid", "sign": "Sign", "sin": "Sin", "sinh": "Sinh", "sqrt": "Sqrt",
     "tan": "Tan", "tanh": "Tanh",
 }  # fmt: skip
@@ -54,6 +55,12 @@ _LINEAR_SOFTPLUS = 15
 @rule(*_UNARY)
 def unary(c: Call, x: Any) -> str:
     return c.cast(x) if c.result.dtype == torch.bool else c.op(_UNARY[c.name], c.cast(x))
+
+
+@rule("relu")
+def relu(c: Call, x: Any) -> str:
+    result = c.op("Relu", x)
+    return result if x.is_quantized else quantized.on_grid_of(c, result, x)
 
 
 @rule(*_FORMULAS)
@@ -151,6 +158,12 @@ def hypot(c: Call, x: Any, y: Any) -> Any:
 @rule("fmax", "fmin")
 def extreme_of_numbers(c: Call, x: Any, y: Any) -> Any:
     return torch.where((x > y if c.name == "fmax" else x < y) | y.isnan(), x, y)
+
+
+@rule("xlogy", "special_xlog1py")
+def times_log(c: Call, x: Any, y: Any) -> Any:
+    x, y = torch.as_tensor(x), torch.as_tensor(y)
+    return torch.where(x == 0, 0.0, x * (y.log() if c.name == "xlogy" else y.log1p()))
 
 
 @rule("lerp")

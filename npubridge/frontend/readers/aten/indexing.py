@@ -1,5 +1,6 @@
 """Ops that read and write elements by index."""
 
+import math
 from typing import Any
 
 import torch
@@ -15,6 +16,22 @@ _REDUCTIONS = {
 @rule("embedding")
 def embedding(c: Call, table: Any, indices: Any, *_: Any) -> str:
     return c.op("Gather", table, indices, axis=0)
+
+
+@rule("embedding_bag", "_embedding_bag", "_embedding_bag_forward_only")
+def embedding_bag(c: Call, table: Any, indices: Any, starts: Any, *settings: Any) -> Any:
+    """Which rows are in which bag is a matrix of zeros and ones."""
+    defaults = False, 0, False, None, False, None
+    _, mode, _, weights, has_end, padding = settings + defaults[len(settings) :]
+    places, rows = torch.arange(len(indices)), table[indices]
+    bounds = starts if has_end else torch.cat([starts, starts.new_tensor([len(indices)])])
+    inside = (bounds[:-1, None] <= places) & (places < bounds[1:, None])
+    inside = inside if padding is None or padding < 0 else inside & (indices != padding)
+    if mode == 2:  # the maximum
+        peaks = torch.where(inside[..., None], rows, -math.inf).amax(1)
+        return torch.where(inside.any(1, keepdim=True), peaks, 0.0)
+    shares = inside.to(rows.dtype) if weights is None else inside * weights
+    return (shares / shares.sum(1, keepdim=True).clamp_min(1) if mode else shares) @ rows
 
 
 @rule("index_select")
@@ -143,6 +160,18 @@ def scatter(
         x = x.scatter(dim, index, {"sum": 0, "prod": 1}.get(str(reduce), values))
     reduction = _REDUCTIONS[reduce]
     return c.reshape(c.op("ScatterElements", x, index, values, axis=dim, reduction=reduction))
+
+
+@rule("index_reduce")
+def reduce_rows(c: Call, x: Any, dim: int, index: Any, rows: Any, reduce: str, **more: Any) -> Any:
+    rows = torch.atleast_1d(rows)
+    index = index.long().reshape(-1, *[1] * (rows.ndim - 1 - dim % rows.ndim)).expand(rows.shape)
+    return torch.atleast_1d(x).scatter_reduce(dim, index, rows, reduce, **more).reshape(x.shape)
+
+
+@rule("put")
+def put(c: Call, x: Any, index: Any, values: Any, accumulate: bool = False) -> Any:
+    return x.flatten().index_put([index.flatten()], values.flatten(), accumulate).reshape(x.shape)
 
 
 @rule("masked_scatter")

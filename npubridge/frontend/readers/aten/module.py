@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, fields, is_dataclass
 from functools import partial
 from typing import Any
@@ -147,9 +147,14 @@ def _studied(
                 )
             undo.close()
             first = recorded(subject := ModuleSubject(module, arguments, constants), feed, state)
-        # Other values show what came into the graph without an op. Branches need the same ones.
-        second = recorded(subject, first.feed if first.recorder.escapes else _varied(feed), state)
-    if not first.computes_like(second):
+        second = None
+        # Other values show what came into the graph without an op. Branches need the same ones,
+        # and so does a module that rejects the others.
+        if not first.recorder.escapes:
+            with suppress(Exception):
+                second = recorded(subject, _varied(feed), state)
+        second = second or recorded(subject, first.feed, state)
+    if not first.computes_like(second) or (second.recorder.escapes and not first.recorder.escapes):
         paths = [
             path for path in (*first.changed, *second.changed, *second.state) if path not in state
         ]
@@ -192,7 +197,9 @@ class _AsRecorded(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             return value
         if name != "view":
             args, kwargs = tuple(map(widened, args)), tree_map(widened, kwargs)
-        return func(*args, **(kwargs or {}))
+        # Of its own, torch.export keeps only lines in methods that are named forward.
+        with torch.fx.traceback.annotate({"line": callers.current_line()}):
+            return func(*args, **(kwargs or {}))
 
 
 class _Pure(torch.nn.Module):  # type: ignore[misc]
@@ -231,7 +238,7 @@ def export(found: Study) -> Any:
     """The module as a program, whose inputs and outputs are those of the first recording."""
     pure, first = _Pure(found), found.first
     try:
-        with undisturbed():
+        with undisturbed(), torch.fx.traceback.preserve_node_meta():
             return torch.export.export(pure.eval(), tuple(x.clone() for x in first.feed.values()))
     except Exception as error:  # torch's errors have no common base.
         escapes, line = first.recorder.escapes, callers.line_of_error(error)

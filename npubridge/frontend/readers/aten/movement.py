@@ -166,7 +166,7 @@ def pixel_shuffle(c: Call, x: Any, factor: int) -> Any:
     return c.op("DepthToSpace", x, blocksize=factor, mode="CRD") if x.ndim == 4 else NotImplemented
 
 
-@rule("slice_scatter", "select_scatter", "diagonal_scatter")
+@rule("slice_scatter", "select_scatter", "diagonal_scatter", "as_strided_scatter")
 def written_copy(c: Call, x: Any, values: Any, *where: Any) -> Any:
     result = x.clone(memory_format=torch.contiguous_format)
     getattr(torch.ops.aten, c.name.removesuffix("_scatter"))(result, *where).copy_(values)

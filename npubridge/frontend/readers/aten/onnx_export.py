@@ -1,7 +1,7 @@
 """A model as ONNX, from torch's own exporter. Segments need it for what ONNX Runtime is to run."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,10 +15,12 @@ from npubridge.frontend.readers.aten import program as programs
 from npubridge.frontend.readers.aten.reading import add_findings, program_feed
 from npubridge.frontend.readers.aten.schemas import as_node, schema_of
 from npubridge.frontend.readers.onnx import read_onnx
-from npubridge.frontend.readers.torch_graph import TorchGraph, add_module_paths
+from npubridge.frontend.readers.torch_check import is_close
+from npubridge.frontend.readers.torch_graph import Example, TorchGraph, add_module_paths
 from npubridge.frontend.readers.torch_module import Hints
 from npubridge.frontend.registry import converters
 
+_ONLY_FATAL = 4
 # torch's exporter translates the ops of these namespaces itself.
 _TRANSLATED = (
     *("aten", "prims", "onnx", "onnx_symbolic"),
@@ -32,7 +34,7 @@ def export_module(module: Any, hints: Hints) -> tuple[TorchGraph, ModelProto]:
     program = modules.export(found)
     if any(_is_custom(node.target) for node in programs.all_nodes(program.graph_module)):
         program = _with_custom_nodes(program)
-    proto = _exported(program, input_names=list(first.feed), output_names=list(first.outputs))
+    proto = _exported(program, [*first.feed, *first.outputs])
     recorded = first.graph(list(found.state), found.arguments.optional)
     for side, kept in (
         (proto.graph.input, recorded.inputs),
@@ -49,9 +51,30 @@ def export_module(module: Any, hints: Hints) -> tuple[TorchGraph, ModelProto]:
         paths = [f"{path}.".removeprefix(modules.EXPORT_PREFIX)[:-1] for path in node.modules]
         graph.nodes[index] = replace(node, modules=tuple(filter(None, paths)))
     graph.state, graph.first_state = recorded.state, recorded.first_state
-    graph.example = None if first.recorder.draws else first.example()
+    if not (first.recorder.draws or first.recorder.writer.inexact):
+        _check(proto, first.example())
     add_findings(graph, found)
     return graph, proto
+
+
+def _check(proto: ModelProto, example: Example) -> None:
+    """The exporter changes the meaning of a few ops."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _ONLY_FATAL
+    try:
+        session = onnxruntime.InferenceSession(proto.SerializeToString(), options)
+        results = session.run(None, {x.name: example.feed[x.name] for x in proto.graph.input})
+    except Exception:  # It lacks some op, such as a custom one. Its errors have no common base.
+        return
+    for value, got in zip(proto.graph.output, results, strict=True):
+        if not is_close(got, example.outputs[value.name]):
+            raise ConversionError(
+                f"segments need ONNX, and torch's export to it changes the output {value.name!r}. "
+                "Convert the module's parts one by one with convert_subgraph, which does not "
+                "go through that export."
+            )
 
 
 def export_program(program: Any, hints: Hints) -> tuple[TorchGraph, ModelProto]:
@@ -109,16 +132,22 @@ def _as_module(program: Any, names: list[str]) -> Any:
     return module
 
 
-def _exported(program: Any, **names: Any) -> ModelProto:
+def _exported(program: Any, names: Sequence[str] = ()) -> ModelProto:
     try:
         # The optimizer would merge nodes, and with them their module paths.
-        exported = torch.onnx.export(program, dynamo=True, verbose=False, optimize=False, **names)
+        exported = torch.onnx.export(program, dynamo=True, verbose=False, optimize=False)
     except torch.onnx.OnnxExporterError as error:
         raise ConversionError(
             f"segments need ONNX, which torch cannot export: {error.__cause__ or error}\n"
             'Replace that op, or give it a converter: register_converter("op", domain="aten") '
             "serves aten::op."
         ) from error
+    # The exporter's own `output_names` may give a name that an inner tensor has too.
+    graph = exported.model.graph
+    for value in (value for node in graph for value in node.outputs if value.name in names):
+        value.name += ".value"
+    for value, name in zip([*graph.inputs, *graph.outputs], names, strict=False):
+        value.name = name
     proto: ModelProto = exported.model_proto
     return proto
 

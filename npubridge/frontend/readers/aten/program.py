@@ -171,7 +171,8 @@ class _Run:
             return None
         stack = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
         paths = [f"{path}.".removeprefix(self._prefix).rstrip(".") for path in stack]
-        line = callers.line_in_trace(node.meta.get("stack_trace") or "")
+        line = node.meta.get("custom", {}).get("line")
+        line = line or callers.line_in_trace(node.meta.get("stack_trace") or "")
         recorder.site, escapes = (
             Site(node.name, with_containers(paths), line),
             len(recorder.escapes),

@@ -64,12 +64,19 @@ def stored_weight(writer: Writer, x: Any) -> str:
 
 
 def _encoded(c: Call, x: Any, scale: Array, zero: Array, limits: Ints, dtype: str) -> str:
-    if limits[0] > QUANTIZED[dtype][0] or limits[1] < QUANTIZED[dtype][1]:
-        low, high = (np.asarray((limit - zero) * scale, np.float32) for limit in limits)
-        x = c.op("Min", c.op("Max", x, low), high) if low.ndim else c.op("Clip", x, low, high)
-    whole = c.op("TorchQuantize", x, scale, zero, dtype=dtype, domain=OWN_DOMAIN)
-    c.writer.inexact.add(whole)  # A value near the middle of a step may round either way.
-    return whole
+    def whole(real: Any) -> str:
+        name = c.op("TorchQuantize", real, scale, zero, dtype=dtype, domain=OWN_DOMAIN)
+        c.writer.inexact[name] = (
+            "rounding"  # A value near the middle of a step may round either way.
+        )
+        return name
+
+    if tuple(limits) == QUANTIZED[dtype]:
+        return whole(x)
+    # The limits lie on the grid. Rounding first lets the op that makes x have this very scale.
+    low, high = (np.asarray((limit - zero.astype(int)) * scale, np.float32) for limit in limits)
+    x = _decoded(c.writer, whole(x), scale, zero)
+    return whole(c.op("Min", c.op("Max", x, low), high) if low.ndim else c.op("Clip", x, low, high))
 
 
 def _rounded(c: Call, x: Any, scale: Any, zero: Any, limits: Ints) -> str:
@@ -85,7 +92,7 @@ def _rounded(c: Call, x: Any, scale: Any, zero: Any, limits: Ints) -> str:
 def _unrounded(c: Call, x: Any) -> str:
     """A scale that is chosen at run time is left to the file's own precision."""
     name = c.op("Identity", x)
-    c.writer.inexact.add(name)
+    c.writer.inexact[name] = "rounding"
     return name
 
 
@@ -93,6 +100,18 @@ def rounded_like(c: Call, name: str, x: Any) -> str:
     if x.dtype not in _STORED or x.qscheme() != torch.per_tensor_affine:
         return _unrounded(c, name)
     return _rounded(c, name, x.q_scale(), x.q_zero_point(), QUANTIZED[_STORED[x.dtype]])
+
+
+def on_grid_of(c: Call, name: str, x: Any) -> str:
+    """For a result that holds only values of x, and zeros. It needs no scale of its own."""
+    source = c.writer.producers.get(c.named(x))
+    if source is None or source.op_type != "TorchDequantize":
+        return name
+    whole, *parameters = map(str, source.inputs)
+    if (encoder := c.writer.producers.get(whole)) is None or encoder.op_type != "TorchQuantize":
+        return name
+    whole = c.op(encoder.op_type, name, *parameters, domain=OWN_DOMAIN, **encoder.attributes)
+    return c.op(source.op_type, whole, *parameters, domain=OWN_DOMAIN)
 
 
 # Eager mode, before `convert`

@@ -25,6 +25,7 @@ from npubridge.frontend.readers.aten.schemas import (
     as_node,
     functional_form,
     has_fixed_shapes,
+    has_out_argument,
     schema_of,
     tensors_in,
     written_arguments,
@@ -88,7 +89,10 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         with self.paused():
             if x.is_quantized and self.is_constant(x):
                 return quantized.stored_weight(self.writer, x)
-            return self.memory.read(x)
+            name = self.memory.read(x)
+            if self.values is not None and name in self.writer.producers:
+                self.values.setdefault(name, as_array(x).copy())
+            return name
 
     def array(self, x: Any) -> Array:
         with self.paused():
@@ -132,15 +136,13 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         return with_containers(self.modules)
 
     def _publish(self, results: Sequence[Any], start: int) -> None:
-        """Name the results of an op that the model called, and keep their values if asked to."""
+        """Name the results of an op that the model called."""
         writer = self.writer
         made = {name for node in writer.nodes[start:] for name in node.outputs}
         for index, x in enumerate(results):
-            if not self.is_constant(x) and (name := self.memory.read(x)) in made:
+            if not self.is_constant(x) and (name := self.read(x)) in made:
                 stem = writer.site.stem
                 writer.public.setdefault(name, writer.unique(f"{stem}__{index}") if index else stem)
-                if self.values is not None:
-                    self.values[name] = as_array(x).copy()
 
     def _run(self, func: Any, args: Any, kwargs: Any, operands: Sequence[Any]) -> Any:
         schema = schema_of(func)
@@ -150,7 +152,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         )
         if name.startswith(("_assert", "sym_constrain")) and namespace == "aten":
             return None
-        if schema.is_mutable and schema.name not in RULES:
+        # A rule for an op that updates statistics gives its result at inference, or refuses it.
+        if schema.is_mutable and (schema.name not in RULES or has_out_argument(func)):
             return self._mutate(func, args, kwargs, is_folded=is_folded)
         result = func(*args, **kwargs)
         results, old = tensors_in(result), [storage(x) for x in operands if name != "lift_fresh"]
@@ -200,8 +203,9 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
                     f"{self.writer.site.line} makes a sparse tensor from an input. Keep it dense."
                 )
             self.memory.bind(x, name)
-        if any(not self.writer.inexact.isdisjoint(n.outputs) for n in self.writer.nodes[start:]):
-            self.writer.inexact.update(self.memory.read(x) for x in results[-1:])
+        inexact, made = self.writer.inexact, self.writer.nodes[start:]
+        if causes := [inexact[name] for node in made for name in node.outputs if name in inexact]:
+            inexact.setdefault(self.memory.read(results[-1]), causes[0])
         return call.result
 
     def _translate(self, call: Call, args: Any, kwargs: Any) -> Any:

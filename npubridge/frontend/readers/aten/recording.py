@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import torch
 from torch._export.utils import _compiling_state_context
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from npubridge.frontend.readers.aten.attributes import leaves, replace_leaves
 from npubridge.frontend.readers.aten.memory import View, as_array, storage
@@ -18,6 +19,8 @@ from npubridge.ir.tensor import Array
 Feed = Mapping[str, Any]  # tensors by name
 # These hand values to Python without calling an op.
 _LEAVING = ("tolist", "numpy", "__array__", "__dlpack__")
+# The most, as a share of a layer's result, that rounding its input to 8 bits can explain.
+_ROUNDING = 0.05
 
 
 class Subject(Protocol):
@@ -68,14 +71,14 @@ class Recording:
             {name: as_array(x) for name, x in self.feed.items()},
             self.results,
             {writer.final_name(name, self.outputs): value for name, value in values.items()},
-            {writer.final_name(name, self.outputs) for name in writer.inexact},
+            {writer.final_name(name, self.outputs): why for name, why in writer.inexact.items()},
         )
 
     def graph(self, state: Sequence[str] = (), optional: Sequence[str] = ()) -> TorchGraph:
         """State and optional inputs are left out if nothing reads them."""
         graph, writer = TorchGraph(), self.recorder.writer
         read = writer.upstream(self.outputs.values())
-        unread = [name for name in (*state, *optional) if name not in read]
+        unread = [name for name in (*state, *optional) if name in self.feed.keys() - read]
         for name, x in self.feed.items():
             if name not in unread:
                 array = as_array(x)
@@ -97,7 +100,22 @@ class _Watch(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", "") in _LEAVING and not self._recorder.is_constant(args[0]):
             self._recorder.escape()
+        if func is torch.nn.functional.linear and not kwargs and _is_packed(args[1]):
+            return self._linear(*args)
         return func(*args, **(kwargs or {}))
+
+    def _linear(self, x: Any, weight: Any, bias: Any = None) -> Any:
+        """Some of torchao's weights call integer kernels. Most stand for a plain product."""
+        linear = torch.nn.functional.linear
+        plain = linear(x, weight.dequantize(), bias)
+        with self._recorder.paused():
+            own = linear(x, weight, bias)
+            is_plain = (plain - own).norm() <= _ROUNDING * own.norm()
+        return plain if is_plain else linear(x, weight, bias)
+
+
+def _is_packed(weight: Any) -> bool:
+    return bool(is_traceable_wrapper_subclass(weight)) and "dequantize" in vars(type(weight))
 
 
 @contextmanager

@@ -128,7 +128,7 @@ def top_k(
         return x, torch.zeros_like(c.result[1])
     values, indices = c.ops(2, "TopK", x, [k], axis=dim, largest=int(largest), sorted=1)
     # Torch leaves the order among equal values open.
-    c.writer.inexact.update([indices] if ordered else [values, indices])
+    c.writer.inexact.update(dict.fromkeys([indices] if ordered else [values, indices], "order"))
     return values, indices
 
 

@@ -45,6 +45,10 @@ def written_arguments(func: Any, args: Any, kwargs: Mapping[str, Any]) -> list[A
     return tensors_in([given.get(a.name) for a in arguments if a.alias_info and a.is_write])
 
 
+def has_out_argument(func: Any) -> bool:
+    return any(each.is_out for each in schema_of(func).arguments)
+
+
 def functional_form(func: Any, args: Any, kwargs: Mapping[str, Any]) -> Callable[[], Any] | None:
     """A call that returns what the op would write."""
     namespace, _, name = schema_of(func).name.partition("::")

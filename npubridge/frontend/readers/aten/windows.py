@@ -164,10 +164,12 @@ def resize(c: Call, x: Any, sizes: Ints | None, *settings: Any) -> str:
 
 @rule("grid_sampler", "grid_sampler_2d", "grid_sampler_3d")
 def grid_sample(c: Call, x: Any, grid: Any, mode: int, padding: int, corners: bool) -> Any:
+    if mode > 1:  # cubic
+        return NotImplemented
     return c.op(
         "GridSample",
         *(x, grid),
-        mode=("linear", "nearest", "cubic")[mode],
+        mode=("linear", "nearest")[mode],
         padding_mode=("zeros", "border", "reflection")[padding],
         align_corners=int(corners),
     )

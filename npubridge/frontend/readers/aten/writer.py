@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from npubridge.frontend.graph import Graph, Node
+from npubridge.frontend.readers.torch_graph import Inexact
 from npubridge.ir.tensor import Array
 
 OPSET = 21
@@ -28,7 +29,8 @@ class Writer:
         self.nodes: list[Node] = []
         self.constants: dict[str, Array] = {}
         self.producers: dict[str, Node] = {}
-        self.inexact: set[str] = set()  # tensors that may rightly differ from torch's
+        # Tensors that may rightly differ from torch's, and why.
+        self.inexact: dict[str, Inexact] = {}
         self.infinite: set[str] = set()  # tensors that descend from a constant's minus infinity
         self.public: dict[str, str] = {}  # the names by which users know some tensors
         self._taken = set(reserved)
