@@ -176,16 +176,13 @@ def mean_in_stages(b: Builder, op: Tensor) -> Tensor | None:
     extent, after = x.shape[axes[0]], math.prod(x.shape[axes[0] + 1 :])
     if extent < 1024:
         return None
-    rows, factor, side = (
-        b.reshape(x, (1, -1, extent, after)),
-        smaller_factor(extent),
-        math.isqrt(extent),
-    )
+    factor, side = smaller_factor(extent), math.isqrt(extent)
     if 2 * factor < side:  # No divisor is near the root, so zeros fill the last row.
-        rows, factor = b.pad(rows, [(0, 0), (0, 0), (0, -extent % side), (0, 0)]), side
-    partial = b.reduce("mean", b.reshape(rows, (1, -1, factor, after)), [2])
+        pads = [(0, -extent % side if axis in axes else 0) for axis in range(x.rank)]
+        x, factor = b.pad(x, pads), side
+    partial = b.reduce("mean", b.reshape(x, (1, -1, factor, after)), [2])
     mean = b.reduce("mean", b.reshape(partial, with_axis(x.shape, axes[0], -1)), axes)
-    return b.mul(mean, rows.shape[2] / extent)
+    return b.mul(mean, x.shape[axes[0]] / extent)
 
 
 @rule("mean", "sum", quantized_only=True)
