@@ -293,6 +293,12 @@ def test_cuts_name_tensors_after_their_ops():
     np.testing.assert_allclose(got["cos"], x.exp().cos(), atol=1e-6)
 
 
+def test_a_programs_outputs_are_named_as_in_its_onnx_export():
+    model = net(lambda self, x: (x.exp().flatten(), (x + 1).relu_(), x.softmax(1), x))
+    result = assert_same(model, torch.export.export(model, (torch.ones(2, 3),)), x=(2, 3))
+    assert [port.name for port in result.report.outputs] == ["view", "relu", "softmax", "x"]
+
+
 def test_the_module_of_an_exported_program():
     model = net(lambda self, x: self.fc(x).relu(), fc=nn.Linear(3, 4))
     assert_same(model, torch.export.export(model, (torch.ones(1, 3),)).module(), x=(1, 3))

@@ -35,6 +35,8 @@ _ON_TENSORS: dict[Any, Callable[..., Any]] = {
 _ROUNDINGS = ("floor", "ceil", "trunc", "round")
 # Besides the pointwise ops, these treat each row by itself.
 _BY_ROW = ("linear", "to", "_to_copy", "clone", "layer_norm")
+# Depending on their arguments, these return their operand or write to one.
+_MAY_NOT_COMPUTE = ("dropout", "batch_norm", "clone", "_to_copy")
 _UNFIXED_NUMBER = (
     "It needs a constant where it gets a number from a tensor. Index with the tensor itself, or "
     "compute a slice's end as its start plus a constant."
@@ -81,8 +83,28 @@ def input_nodes(program: Any) -> list[Any]:
 
 
 def output_names(program: Any) -> list[str]:
-    inputs = [node.name for node in input_nodes(program)]
-    return [f"{n.name}_out" if n.name in inputs else n.name for n in _output_nodes(program)]
+    """As in the program's functional form, which are also the names in its ONNX export."""
+    in_place = {_name(node.target)[:-1] for node in program.graph.nodes}
+
+    def keeps_name(target: Any) -> bool:
+        if not (name := _name(target)) or name in in_place or name.endswith(_MAY_NOT_COMPUTE):
+            return False
+        return not any(each.alias_info for each in schema_of(target).returns)
+
+    if not all(keeps_name(node.target) for node in _output_nodes(program)):
+        program = _functional(program)
+    return [node.name for node in _output_nodes(program)]
+
+
+def _functional(program: Any) -> Any:
+    try:
+        return program.run_decompositions({})
+    except Exception as error:  # torch's errors have no common base.
+        line = callers.line_of_error(error)
+        raise ConversionError(
+            f"torch cannot take the writes and views out of the program{line and f', at {line}'}: "
+            f"{error}\nCall .clone() before writing in place, or export the model again."
+        ) from error
 
 
 def _output_nodes(program: Any) -> list[Any]:
@@ -99,7 +121,7 @@ def _output_nodes(program: Any) -> list[Any]:
 def without_moving_views(program: Any) -> Any:
     """A slice at a run-time start is read as a copy, so nothing may be written through one."""
     has_numbers = any(node.target in _ITEMS for node in all_nodes(program.graph_module))
-    return program.run_decompositions({}) if has_numbers and is_mutating(program) else program
+    return _functional(program) if has_numbers and is_mutating(program) else program
 
 
 class ProgramSubject:
