@@ -9,7 +9,7 @@ import numpy as np
 
 from npubridge.ir.parameters import weights_of
 from npubridge.ir.tensor import Array, Tensor
-from npubridge.quantize.dynamic import real_rows, rounded
+from npubridge.quantize.dynamic import real_rows, rounded, source_steps
 from npubridge.quantize.recipe import Format, Recipe
 
 _BUDGET_BITS = 4.5
@@ -40,9 +40,10 @@ def allocate(
     """`harm` is what rounding each layer to 8 bits costs; where it is missing, all are alike."""
     offers: dict[Tensor, list[tuple[float, float, Format]]] = {}
     for op, fewer in options.items():
-        rows = real_rows(op, Recipe())[0]
-        rows = rows[:: max(1, rows.size // _MEASURED_WEIGHTS)]
-        errors = {each: _error(rows, each) for each in (Format(), *fewer)}
+        rows, steps = real_rows(op, Recipe())[0], source_steps(op)
+        some = slice(None, None, max(1, rows.size // _MEASURED_WEIGHTS))
+        rows, steps = rows[some], None if steps is None else steps[some]
+        errors = {each: _error(rows, each, steps) for each in (Format(), *fewer)}
         weight = (
             harm[op] / errors[Format()]
             if op in harm
@@ -68,5 +69,5 @@ def allocate(
     return {op: each for op, (_, _, each) in at(high).items()}
 
 
-def _error(rows: Array, stored: Format) -> float:
-    return float(np.square(rounded(rows, np.zeros(0), stored).real() - rows).sum()) + 1e-30
+def _error(rows: Array, stored: Format, steps: Array | None) -> float:
+    return float(np.square(rounded(rows, np.zeros(0), stored, steps).real() - rows).sum()) + 1e-30

@@ -280,6 +280,19 @@ def test_torchao_weights_keep_their_values(bits):
     np.testing.assert_allclose(weight.steps[:, 0], model[0].weight.scale.flatten())
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_dynamic_file_keeps_scales_by_group():
+    q = pytest.importorskip("torchao.quantization")
+    model = nn.Sequential(nn.Linear(128, 16, bias=False)).eval()
+    q.quantize_(model, q.IntxWeightOnlyConfig(torch.int4, q.PerGroup(32)))
+    options = {"precision": "dynamic", "weight_bits": 4, "shapes": (128, 128), "effort": "fast"}
+    result = convert_subgraph(model, "xnnpack", **options)
+    assert any("4-bit weights in 1 of 1" in note for note in result.report.notes)
+    # These inputs lose nothing to rounding, and XNNPACK holds the scales as bfloat16.
+    got = result.run({"input": np.eye(128)})["output"]
+    assert snr(model[0].weight.dequantize().detach().T, got) > 45
+
+
 def test_an_int64_division_on_a_microcontroller():
     model = net(lambda self, at: self.table(at // 4), table=nn.Embedding(8, 3))
     result = convert_subgraph(model, "ethos-u", calibration=np.arange(32), effort="fast")
