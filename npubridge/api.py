@@ -15,7 +15,7 @@ from npubridge.frontend.readers.torch_graph import TorchGraph
 from npubridge.frontend.translate import Cut
 from npubridge.interface.sampling import normalisation_warnings
 from npubridge.metadata.provenance import model_name, provenance
-from npubridge.options.signatures import arguments_by_signature, in_signature
+from npubridge.options.signatures import GUIDE, arguments_by_signature, in_signature
 from npubridge.pipeline.convert import convert
 from npubridge.pipeline.prepare import Job
 from npubridge.result import Result
@@ -85,6 +85,7 @@ def make_jobs(signatures: Any = None, **common: Any) -> list[Job]:
     jobs, graphs = [], dict[int, Graph]()
     for key, own in by_key.items():
         model, samples = own.pop("graph"), own.pop("calibration", None)
+        is_guide = own.pop(GUIDE, False)
         with in_signature(key):
             chosen = make_options(**own)
             with progress.reporting(chosen.progress):
@@ -94,7 +95,7 @@ def make_jobs(signatures: Any = None, **common: Any) -> list[Job]:
             graph = graphs.get(id(model)) or read_model(model, chosen.hints)
         if not isinstance(graph, TorchGraph):  # which is traced for one signature's shapes
             graphs[id(model)] = graph
-        jobs.append(Job(graph, chosen, samples, key))
+        jobs.append(Job(graph, chosen, samples, key, is_guide))
     return jobs
 
 

@@ -122,14 +122,10 @@ def observe(program: Program, samples: Sequence[Sample], kernels: Kernels) -> Ob
     names = {f"{index} {role}": (op, role) for index, (op, role) in enumerate(wanted)}
     results = {f"result {name}": x for name, x in copy.outputs.items()}
     tapped = Program(copy.inputs, {name: wanted[key] for name, key in names.items()} | results)
-    for op in tapped.ops():
-        op.scheme = None
-        if op.op == "gelu":  # near enough for what is measured, and far quicker in numpy
-            op.attrs = {**op.attrs, "approximate": True}
-    legalize(tapped, Kernels(XNNPACK, FLOAT), Journal(), Journal())
+    floats = in_float(tapped)
     outputs, first = tapped.outputs, twins(program, [op for op, _ in wanted])
     _start_moments(seen, wanted, first)
-    floats, taps = QuantizedGraph(tapped, Recipe()), {names[name]: outputs[name] for name in names}
+    taps = {names[name]: outputs[name] for name in names}
     order = {tensor: index for index, tensor in enumerate(tapped.tensors())}
     real = {
         key: floats.real(taps[key]) for key in sorted(taps, key=lambda key: order.get(taps[key], 0))
@@ -158,6 +154,16 @@ def observe(program: Program, samples: Sequence[Sample], kernels: Kernels) -> Ob
             moments = seen.gradients.setdefault((first[op], role), Moments())
             seen.gradients.setdefault((op, role), moments).add(_rows(gradient, role))
     return seen
+
+
+def in_float(tapped: Program) -> QuantizedGraph:
+    """Lowers the program in place, for the host to run."""
+    for op in tapped.ops():
+        op.scheme = None
+        if op.op == "gelu":  # near enough for what is measured, and far quicker in numpy
+            op.attrs = {**op.attrs, "approximate": True}
+    legalize(tapped, Kernels(XNNPACK, FLOAT), Journal(), Journal())
+    return QuantizedGraph(tapped, Recipe())
 
 
 def _start_moments(

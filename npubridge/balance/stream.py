@@ -11,7 +11,7 @@ from functools import cache
 
 import numpy as np
 
-from npubridge.balance import bases, spaces
+from npubridge.balance import bases, spaces, tables
 from npubridge.balance.observe import Observations
 from npubridge.execute.cores import in_parallel
 from npubridge.ir.builder import Builder
@@ -38,6 +38,8 @@ def rotate_streams(program: Program, seen: Observations) -> bool:
     norms = [op for op, role in seen.moments if role == "input" and op.shape[-1] >= _MIN_WIDTH]
     # A norm that stands alone has no stream, and would only gain two dense layers.
     norms = [op for op in norms if spaces.carriers(op.inputs[0]) or spaces.is_dense(op.inputs[0])]
+    if norms:
+        tables.rotate_tied_tables(program)
     for norm in norms:
         spaces.close_norm(program, norm)
     streams = _grouped(program, _closed_streams(program, norms))
@@ -74,12 +76,14 @@ def _grouped(program: Program, streams: Iterable[_Stream]) -> list[_Stream]:
 def rotate_freely(program: Program) -> bool:
     """A plain rotation, which needs no samples, of each stream whose edges are weights already.
 
-    It adds no op. Where only centred norms read the stream, the writers centre it too.
+    It adds ops only at a tied table. Where only centred norms read the stream, the writers centre
+    it too.
     """
     norms = [
         op for op in program.ops() if op.op == "normalize" and op.attrs["axes"] == (op.rank - 1,)
     ]
-    waiting, done = dict.fromkeys(op for op in norms if op.shape[-1] >= _MIN_WIDTH), False
+    waiting = dict.fromkeys(op for op in norms if op.shape[-1] >= _MIN_WIDTH)
+    done = bool(waiting) and tables.rotate_tied_tables(program)
     while waiting:
         first = next(iter(waiting))
         members = spaces.stream_of(first)
@@ -99,6 +103,7 @@ def rotate_freely(program: Program) -> bool:
         _rotate(stream, bases.flat_rotation(first.shape[-1]), centre=all(centred))
         keep_one_copy(program.relinked())
         done = True
+    tables.drop_identities(program)
     return done
 
 

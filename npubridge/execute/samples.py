@@ -23,21 +23,30 @@ class Role(IntEnum):
 
 
 ROLES_IN_TURN = (Role.FIT, Role.VALIDATION, Role.FIT, Role.TEST)
+GUIDE_ROLES = (Role.FIT, Role.VALIDATION, *[Role.FIT] * 6)  # What is not written is not tested.
+_LARGE = 2**16  # bytes, from which an array that samples repeat is stored once
 
 
 class SampleFile:
     def __init__(self, file: IO[bytes]) -> None:
         self._file, self._lock = file, threading.Lock()
+        self._places: dict[bytes, int] = {}
 
     def append(self, array: Array) -> tuple[int, Shape, np.dtype[Any]]:
+        content = np.ascontiguousarray(array).data
+        key = hashlib.sha256(content).digest() if array.nbytes >= _LARGE else None
+        if key in self._places:
+            return self._places[key], array.shape, array.dtype
         try:
             place = self._file.seek(0, 2)
-            self._file.write(np.ascontiguousarray(array).data)
+            self._file.write(content)
         except OSError as error:
             raise ConversionError(
                 f"cannot keep the samples in a temporary file: {error}. Give fewer, or set "
                 "TMPDIR to a folder with more room."
             ) from error
+        if key:
+            self._places[key] = place
         return place, array.shape, array.dtype
 
     def read(self, place: int, shape: Shape, dtype: np.dtype[Any]) -> Array:
@@ -77,10 +86,10 @@ def stored(feeds: Iterable[Feed], file: SampleFile, signature: str = "") -> list
     ]
 
 
-def assign_roles(samples: Sequence[Sample]) -> None:
+def assign_roles(samples: Sequence[Sample], in_turn: Sequence[Role] = ROLES_IN_TURN) -> None:
     """To those of one signature. Of two or three, the last is the test."""
     for index, sample in enumerate(samples):
-        sample.role = ROLES_IN_TURN[index % len(ROLES_IN_TURN)]
+        sample.role = in_turn[index % len(in_turn)]
     if 1 < len(samples) < len(ROLES_IN_TURN):
         samples[-1].role = Role.TEST
 

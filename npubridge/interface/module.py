@@ -1,17 +1,17 @@
 """What a conversion works on: one program that holds the graphs of all signatures side by side."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from npubridge.errors import ConversionError
-from npubridge.execute.samples import Feed
+from npubridge.execute.samples import Feed, Sample
 from npubridge.frontend.graph import Graph, Node
 from npubridge.ir.interpret import interpret
 from npubridge.ir.program import Program
 from npubridge.ir.rewrite import Journal
-from npubridge.ir.tensor import Array, Tensor
+from npubridge.ir.tensor import QUANTIZED, Array, Tensor
 from npubridge.layout.boundary import Port
 from npubridge.options import Options
 from npubridge.options.selection import Selector
@@ -30,6 +30,7 @@ class Entry:
     inputs: dict[str, Port]
     outputs: dict[str, Port]
     notes: list[str]
+    is_guide: bool = False  # it is not written, and its samples alone judge and fit the weights
 
     @cached_property
     def nodes(self) -> dict[str, Node]:
@@ -71,6 +72,21 @@ class Module:
     fusions: Journal
     notes: list[str]
 
+    @property
+    def written(self) -> tuple[Entry, ...]:
+        return tuple(entry for entry in self.entries if not entry.is_guide)
+
+    def guiding(self, samples: Sequence[Sample]) -> Sequence[Sample]:
+        """Those of the guide, if there is one."""
+        guides = [entry.prefix for entry in self.entries if entry.is_guide]
+        return [each for each in samples if each.signature in guides] if guides else samples
+
+    def without_guide(
+        self, samples: Sequence[Sample], but: Collection[Sample] = ()
+    ) -> list[Sample]:
+        written = [entry.prefix for entry in self.written]
+        return [each for each in samples if each.signature in written or each in but]
+
     @cached_property
     def inputs(self) -> dict[str, Port]:
         return {e.prefix + name: port for e in self.entries for name, port in e.inputs.items()}
@@ -93,7 +109,23 @@ class Module:
                         program.inputs[entry.prefix + name],
                         outputs[entry.prefix + port.state],
                     )
+        for taker, giver in self.handovers.items():
+            sides[self.inputs[taker].name] += program.inputs[taker], outputs[giver]
         return list(sides.values())
+
+    @cached_property
+    def handovers(self) -> dict[str, str]:
+        """Integer inputs that another signature gives under the same name, as an encoder does."""
+        givers = {
+            (port.name, port.dtype, port.source_shape): name
+            for name, port in self.outputs.items()
+            if port.dtype in QUANTIZED and port.source_dtype == "float32"
+        }
+        return {
+            name: givers[key]
+            for name, port in self.inputs.items()
+            if not port.state and (key := (port.name, port.dtype, port.source_shape)) in givers
+        }
 
 
 def check_shared_states(entries: Sequence[Entry]) -> None:

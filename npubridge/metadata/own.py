@@ -24,10 +24,10 @@ _OF_THE_SOURCE_ONLY = (
 
 def serialize(module: Module, files: Sequence[FileModel], origin: Provenance | None) -> bytes:
     """The bytes of a file with one model for each signature, and with its metadata."""
-    entry, models = module.entries[0], list(map(_signed, module.entries, files))
+    entry, models = module.entries[0], list(map(_signed, module.written, files))
     source = _source(entry)
     entries = {k: data for k, data in source.entries.items() if k not in _OF_THE_SOURCE_ONLY}
-    facts = [_own_facts(each, file) for each, file in zip(module.entries, models, strict=True)]
+    facts = [_own_facts(each, file) for each, file in zip(module.written, models, strict=True)]
     by_key = {file.signature.key: own for file, own in zip(models, facts, strict=True)}
     fields = {
         # Older releases read the form for one signature, so such a file keeps it.

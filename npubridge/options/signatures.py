@@ -7,6 +7,9 @@ from typing import Any
 from npubridge.errors import ConversionError
 
 OWN_ARGUMENTS = ("graph", "calibration", "shapes", "constants", "state", "inputs", "outputs")
+# For `convert_generative`, in dynamic files. It marks the last signature as not to be written. Its
+# samples alone judge and fit the weights, since it gives many results in one cheap pass.
+GUIDE = "_guide"
 
 
 def arguments_by_signature(given: Any, common: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
@@ -21,7 +24,7 @@ def arguments_by_signature(given: Any, common: Mapping[str, Any]) -> dict[str, d
             raise ConversionError(
                 f"the signature {key!r} needs a dict of arguments, as in {example}, not {own!r}."
             )
-        if unknown := [name for name in own if name not in OWN_ARGUMENTS]:
+        if unknown := [name for name in own if name not in (*OWN_ARGUMENTS, GUIDE)]:
             raise ConversionError(
                 f"the signature {key!r} sets {unknown}, but it can set only {list(OWN_ARGUMENTS)}. "
                 "Other arguments hold for the whole file."

@@ -8,7 +8,15 @@ from threadpoolctl import threadpool_limits
 
 from npubridge import fusions, progress
 from npubridge.errors import ConversionError
-from npubridge.execute.samples import Sample, SampleFile, assign_roles, by_signature, stored
+from npubridge.execute.samples import (
+    GUIDE_ROLES,
+    ROLES_IN_TURN,
+    Sample,
+    SampleFile,
+    assign_roles,
+    by_signature,
+    stored,
+)
 from npubridge.interface.module import Entry, Module
 from npubridge.interface.padding import padded_samples
 from npubridge.interface.sampling import file_feeds
@@ -71,7 +79,7 @@ def _read(entries: Sequence[Entry], jobs: Sequence[Job], file: SampleFile) -> li
         assert job.samples is not None
         with in_signature(job.key):
             own = stored(file_feeds(entry, job.samples), file, entry.prefix)
-        assign_roles(own)
+        assign_roles(own, GUIDE_ROLES if entry.is_guide else ROLES_IN_TURN)
         samples += own
     return samples
 
@@ -101,8 +109,8 @@ def _converted(
     outcome = search(module, extended) if samples else from_source_scales(module)
     progress.span(0.88, 1.0)
     progress.stage("Writing and verifying")
-    tests = [tests_for(entry, outcome) for entry in entries]
-    for entry, (own, agrees) in zip(entries, tests, strict=True):
+    tests = [tests_for(entry, outcome) for entry in module.written]
+    for entry, (own, agrees) in zip(module.written, tests, strict=True):
         if not agrees and (name := faulty_rule(module, entry, *own[0])):
             with fusions.withholding(name):
                 note = f"The rewrite {name!r} is left out, since it changed the float result."
@@ -119,7 +127,7 @@ def _converted(
             given.get(entry.prefix, []),
             is_random(job.samples),
         )
-        for entry, job, file, (own, _) in zip(entries, jobs, files, tests, strict=True)
+        for entry, job, file, (own, _) in zip(module.written, jobs, files, tests, strict=False)
     }
     report = joined(parts, file_bytes=len(content), provenance=origin)
     enforce_floors(module, outcome.form, list(parts.values()), report)
@@ -130,5 +138,8 @@ def _converted(
 
 def _files(module: Module, outcome: Outcome) -> tuple[QuantizedGraph, list[FileModel]]:
     typed = QuantizedGraph(outcome.form.program, outcome.recipe, module.inputs)
-    files = (typed.model(each.inputs, each.outputs, each.prefix) for each in module.entries)
+    files = (
+        typed.model(each.inputs, each.outputs, each.prefix, module.handovers)
+        for each in module.written
+    )
     return typed, [finished(file, module.options.target) for file in files]

@@ -1,7 +1,8 @@
 """From the source graphs to one fused float program."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 from npubridge import fusions, progress
 from npubridge.balance.stream import rotate_freely
@@ -34,22 +35,47 @@ class Job:
     options: Options
     samples: Samples | None = None
     key: str | None = None
+    is_guide: bool = False
 
 
 def translated(jobs: Sequence[Job]) -> tuple[Entry, ...]:
     entries = []
-    for job in jobs:
+    for job in _with_own_ports(jobs):
         notes, prefix = list[str](), f"{job.key}/" if jobs[1:] else ""
         with in_signature(job.key):
             source, inputs, outputs = source_program(job.graph, job.options, notes)
             check_labels(job.options, inputs, outputs)
         entries.append(
-            Entry(job.key, prefix, job.graph, job.options, source, inputs, outputs, notes)
+            Entry(
+                job.key,
+                prefix,
+                job.graph,
+                job.options,
+                source,
+                inputs,
+                outputs,
+                notes,
+                job.is_guide,
+            )
         )
     check_shared_states(entries)
     nodes = {name: node for entry in entries for name, node in entry.nodes.items()}
     Selector(nodes).check(jobs[0].options)
     return tuple(entries)
+
+
+def _with_own_ports(jobs: Sequence[Job]) -> Iterator[Job]:
+    """`io_dtype` and `io_layout` hold for the whole file, so they may name the ports of others."""
+    known = {name for job in jobs for name in (*job.graph.inputs, *job.graph.outputs)}
+    for job in jobs:
+        cut = job.options.cut
+        others = known.difference(job.graph.inputs, job.graph.outputs, cut.inputs, cut.outputs)
+        given: dict[str, Any] = {
+            argument: {name: value for name, value in by_name.items() if name not in others}
+            for argument in ("io_dtype", "io_layout")
+            if isinstance(by_name := getattr(job.options, argument), Mapping)
+        }
+        yield replace(job, options=replace(job.options, **given))
 
 
 def prepare(entries: tuple[Entry, ...]) -> Module:

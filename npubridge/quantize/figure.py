@@ -72,7 +72,7 @@ class Meter:
     def __init__(self, tensor: Tensor, expected: Sequence[Array]) -> None:
         self._is_real = tensor.dtype == "float32"
         self._parts, self._varying = [_Reading()], list[_Reading]()
-        if not self._is_real:
+        if not self._is_real or not expected:
             return
         values = np.stack([compared(each, each)[0] for each in expected])
         if (small := _small_parts(tensor, values)) is not None:

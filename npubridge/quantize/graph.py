@@ -79,11 +79,20 @@ class QuantizedGraph:
         return self.casts.to(stored, FLOAT, tensor.sources) if tensor.dtype == FLOAT else stored
 
     def model(
-        self, inputs: Mapping[str, Port], outputs: Mapping[str, Port], prefix: str = ""
+        self,
+        inputs: Mapping[str, Port],
+        outputs: Mapping[str, Port],
+        prefix: str = "",
+        handovers: Mapping[str, str] = {},
     ) -> FileModel:
         """The file for these ports, whose names in the program start with the prefix."""
         given = {name: self.inputs[prefix + name] for name in inputs}
         states = {port.state: given[name] for name, port in inputs.items() if port.state}
+        states |= {
+            giver.removeprefix(prefix): self.inputs[taker]
+            for taker, giver in handovers.items()
+            if giver.startswith(prefix)
+        }
         tensors, results = self.program.outputs, {}
         for name, port in outputs.items():
             tensor, dtype = tensors[prefix + name], port.dtype

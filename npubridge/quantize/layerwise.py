@@ -59,20 +59,25 @@ def compensated_weights(
     waiting = {walk: inputs for walk in walks if (inputs := next(walk, None))}
     while waiting:
         at = [inputs.op for inputs in waiting.values()]
-        op = next((op for op in at if set(uses[op]) <= set(at)), at[0])
+        op = next((op for op in at if all(t in at or is_table(t) for t in uses[op])), at[0])
         ready = [inputs for inputs in waiting.values() if inputs.op in uses[op]]
         ready.sort(key=lambda inputs: inputs.op is not op)
+        if any(map(is_table, uses[op])):  # Its lookups have no earlier error to make up for.
+            ready = [replace(inputs, exact=None) for inputs in ready]
         layers = [t for t in _siblings(op, recipe) if t in uses and t not in found]
         for layer, own in zip(layers, fitted_weights(layers, recipe, ready, thorough), strict=True):
             shift = own.bias - stored_bias(layer, recipe)
-            found |= {t: replace(own, bias=stored_bias(t, recipe) + shift) for t in uses[layer]}
+            found |= {
+                t: own if is_table(t) else replace(own, bias=stored_bias(t, recipe) + shift)
+                for t in uses[layer]
+            }
         del ready
         waiting = {
             walk: inputs
             for walk, old in waiting.items()
             if (inputs := next(walk, None) if old.op in found else old)
         }
-        progress.advance(len(found) / len(uses))
+        progress.advance(len(found.keys() & uses) / len(uses))
     return found
 
 
@@ -85,7 +90,8 @@ def _walk(
     """Types one signature's ops, and stops at each whose weights are still to be fitted."""
     program, recipe = typed.program, typed.recipe
     ops = program.ops(feeds[0])
-    feeds = feeds[: max(4, _HELD_ELEMENTS // max((op.size for op in ops), default=1))]
+    largest = max((x.size for op in ops for x in op.operands), default=1)
+    feeds = feeds[: max(4, _HELD_ELEMENTS // largest)]
     rounded, exact = _LiveValues(typed.inputs, feeds), floats and _LiveValues(floats.inputs, feeds)
     last_readers = {operand: op for op in ops for operand in op.operands}
     live = dict.fromkeys(x for x in program.inputs.values() if x in last_readers)
@@ -109,22 +115,25 @@ def _free_weights(
 ) -> dict[Tensor, list[Tensor]]:
     """The ops to fit, each with all the uses of its weights.
 
-    Weights that one signature uses again, as a loop or a tied embedding does, keep the nearest
-    step: what suits their first use would harm the later ones.
+    Weights that one signature uses again, as a loop does, keep the nearest step: what suits their
+    first use would harm the later ones. A tied table is fitted as the last layer, where it does
+    most harm, if its lookups can read the same integers.
     """
     homes = {op: index for index, own in enumerate(signatures) for op in program.ops(own[0])}
 
     def is_free(op: Tensor) -> bool:
+        if is_table(op):
+            return op in recipe.formats and recipe.types[op] not in QUANTIZED
         is_rounded = recipe.types[op] in QUANTIZED or op in recipe.formats
-        is_layer = op.op != "conv_transpose" and not is_table(op)
-        return is_layer and is_rounded and op.inputs[1].steps is None
+        return op.op != "conv_transpose" and is_rounded and op.inputs[1].steps is None
 
-    return {
-        op: uses
-        for uses in uses_by_parameter(program.ops())
-        if all(map(is_free, uses)) and len({homes[op] for op in uses}) == len(uses)
-        for op in uses
-    }
+    found: dict[Tensor, list[Tensor]] = {}
+    for uses in uses_by_parameter(program.ops()):
+        layers = [op for op in uses if not is_table(op)]
+        fed = [homes[op] for op in layers if op in homes]
+        if all(map(is_free, uses)) and len(set(fed)) == len(fed):
+            found |= dict.fromkeys(layers, uses)
+    return found
 
 
 def _siblings(op: Tensor, recipe: Recipe) -> list[Tensor]:

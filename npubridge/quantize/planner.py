@@ -55,7 +55,9 @@ class Planner:
             inputs = [side for side in sides if side.op == "input"]
             planned = (quants[side] for side in inputs)
             widest = max(planned, key=lambda quant: (quant.dtype == "int16", quant.scale))
-            quants |= dict.fromkeys(inputs, widest)
+            writes = [side for side in sides if side.op in ("update_slice", "blend")]
+            alike = [side for side in writes if self.types[side] == widest.dtype]
+            quants |= dict.fromkeys([*inputs, *alike], widest)
         tied = [uses for uses in self.shared if not all(map(is_table, uses))]
         means = self.program.ops() if self.target.mean_keeps_scale else ()
         return Recipe(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from npubridge.ir.ops import is_move, is_weighted
+from npubridge.ir.ops import SPECS, is_move, is_weighted
 from npubridge.ir.program import Program
 from npubridge.ir.tensor import QUANTIZED, Interval, Tensor
 from npubridge.layout.boundary import Port
@@ -40,6 +40,12 @@ def assign_types(
     for op in filter(is_part_of_input, ops if kernels.precision == "mixed" else ()):
         if op.dtype == FLOAT and kernels.runs_in(op, FLOAT):
             types[op] = FLOAT
+
+    # A cache is written in the type that the file holds it in, so that its other rows stay put.
+    for name, op in program.outputs.items():
+        is_write = op.op in ("update_slice", "blend") and op.dtype == FLOAT
+        if is_write and outputs[name].dtype in SPECS[op.op].kernels:
+            types[op] = outputs[name].dtype
 
     def is_wide(reader: Tensor, wide: Collection[str]) -> bool:
         if reader.op == "output":

@@ -13,6 +13,7 @@ _NEGLIGIBLE = 0.01  # of the largest op's multiply-accumulates, as in the decodi
 _NHWC = 'Pass io_layout="nhwc", and the file needs no transpose here.'
 _AT_START = "It comes before the model's work. Accept it, or start after it with `inputs`."
 _AT_END = "It comes after the model's work. Accept it, or end before it with `outputs`."
+_IN_PLACE = "It copies only the new rows, if the cache's input and output share a buffer."
 _ELSEWHERE = "Replace it in the model with ops that the target supports, or accept the fallback."
 
 
@@ -49,6 +50,8 @@ def with_advice(model: FileModel, refusals: Mapping[Operator, Refusal]) -> dict[
     def advice(op: Operator, given: str) -> str:
         if given != DEFAULT_ADVICE and (given != BATCH_OF_ONE or is_batched):
             return given
+        if op.name == "DYNAMIC_UPDATE_SLICE":
+            return _IN_PLACE
         if op in at_ports:
             return _NHWC
         if (op in after_work) == (op in before_work):

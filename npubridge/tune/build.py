@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from npubridge import progress
 from npubridge.balance import Balancer
+from npubridge.balance.neurons import even_neurons
 from npubridge.balance.observe import observe
 from npubridge.execute.samples import Role, Sample, picked
 from npubridge.interface.module import Module
@@ -33,6 +34,7 @@ Made = TypeVar("Made")
 _LAST_ROLES = {Scope.FIT: Role.FIT, Scope.TUNING: Role.VALIDATION}
 # Budgets, in multiply-accumulates, for the samples of one trial and of the backward passes.
 _TRIAL_WORK, _IMPORTANCE_WORK, _SENSITIVITY_WORK = 1e11, 1e10, 6e10
+_EVENING_SAMPLES = 12
 _FITTING_BYTES = 2**22  # of the inputs of each sample that weights are fitted to
 
 
@@ -98,7 +100,12 @@ class Builds:
         choices = _before_lowering(choices)
 
         def make() -> tuple[Program, list[str]]:
-            return rewritten(self.module, choices, lambda: self.balancer)
+            program, done = rewritten(self.module, choices, lambda: self.balancer)
+            if choices.even_neurons:
+                program = program.copy()[0]
+                some = picked(self.module.guiding(self.samples), _EVENING_SAMPLES, Role.FIT)
+                even_neurons(program, some)
+            return program, done
 
         made = self._once("rewritten", choices, None, make)
         self._made["rewritten", replace(choices, rewrites=choices.rewrites & {*made[1]}), None] = (
@@ -108,6 +115,9 @@ class Builds:
 
     def calibrated(self, choices: FormChoices, scope: Scope) -> Calibrated:
         samples, kept = (self.few, self.few) if scope is Scope.FEW else (self.samples, self._kept)
+
+        # A guide's ranges are never used, so it runs once, and where its results are needed.
+        samples = self.module.without_guide(samples, but=[*kept, *picked(samples, 1, Role.FIT)])
 
         def make() -> Calibrated:
             form = lowered(self.module, self.rewritten(choices)[0], choices)
@@ -130,7 +140,7 @@ class Builds:
         """Each rounding's share of the error."""
         built = self.calibrated(choices, Scope.TUNING)
         count = affordable(built.form.program.ops(), _SENSITIVITY_WORK, 2, 24)
-        feeds = picked(self.samples, count, Role.FIT, Role.VALIDATION)
+        feeds = picked(self.module.guiding(self.samples), count, Role.FIT, Role.VALIDATION)
         return sensitivity(built.form.program, recipe, feeds, built.levels)
 
     def gates(self, choices: FormChoices, scope: Scope) -> list[Tensor]:
@@ -188,17 +198,19 @@ class Builds:
 
     def _fitted(self, choices: Choices, built: Calibrated, recipe: Recipe) -> Recipe:
         program = built.form.program
-        size = 4 * sum(tensor.size for tensor in program.inputs.values())
+        samples = self.module.guiding(self.samples)
+        names = {name for sample in samples for name in sample}
+        size = 4 * sum(program.inputs[name].size for name in names)
         most = self._fitting * (3 if size < _FITTING_BYTES // 256 else 1)
         count = min(most, max(4, most * _FITTING_BYTES // size))
-        feeds = picked(self.samples, count, Role.FIT)
+        feeds = picked(samples, count, Role.FIT)
         thorough = bool(recipe.formats or choices.form.rewrites)
         adapt = choices.rounding == "refitted"
         return replace(recipe, weights=compensated_weights(program, recipe, feeds, adapt, thorough))
 
 
 def _before_lowering(choices: FormChoices) -> FormChoices:
-    return FormChoices(choices.rewrites, integer_scores=choices.integer_scores)
+    return replace(choices, rough_gelu=False, precisions=frozenset())
 
 
 def _calibrated(

@@ -12,6 +12,7 @@ class FormChoices:
     rewrites: frozenset[str] = frozenset()  # among `balance.STEPS`
     rough_gelu: bool = False
     integer_scores: bool = False
+    even_neurons: bool = False
     # Ops that leave the default precision, by their position in the program before lowering.
     precisions: frozenset[tuple[int, str]] = frozenset()
 

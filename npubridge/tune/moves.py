@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from npubridge.balance import STEPS, can_balance
+from npubridge.balance.neurons import gated_layers
 from npubridge.balance.structure import attentions
 from npubridge.ir.ops.linear import is_depthwise
 from npubridge.lowering.activations import gelu_as_cubic
@@ -74,6 +75,7 @@ def cheapen_gelu(at: Position) -> Iterator[Proposal]:
     has_gelu = any(op.op == "gelu" for op in at.module.program.ops())
     if (
         has_gelu
+        and at.module.kernels.quantized
         and gelu_as_cubic in at.builds.calibrated(at.best.form, Scope.FEW).form.rewrites.counts
     ):
         rough = replace(at.best, form=replace(at.best.form, rough_gelu=True))
@@ -84,9 +86,21 @@ def quantize_scores(at: Position) -> Iterator[Proposal]:
     """XNNPACK cannot quantize queries and keys at run time, and their product is slow in float."""
     module = at.module
     is_dynamic = module.kernels.precision == "dynamic" and not module.kernels.quantized
-    if is_dynamic and any(map(is_long, attentions(module.program))):
+    # A guide's score says nothing of the attention in the other signatures.
+    if (
+        is_dynamic
+        and module.written == module.entries
+        and any(map(is_long, attentions(module.program)))
+    ):
         faster = replace(at.best, form=replace(at.best.form, integer_scores=True))
         yield Proposal("attention scores in int8, for speed", [faster], Scope.FEW)
+
+
+def scale_neurons(at: Position) -> Iterator[Proposal]:
+    """A dynamic layer rounds each row on one grid, which a few large neurons would set."""
+    if at.module.kernels.precision == "dynamic" and gated_layers(at.module.program):
+        even = replace(at.best, form=replace(at.best.form, even_neurons=True))
+        yield Proposal("scales for each neuron", [even])
 
 
 def equalize(at: Position, *, peak_weights: Sequence[float]) -> Iterator[Proposal]:
@@ -174,6 +188,7 @@ def _searching(
         (partial(balance, one_by_one=True), 4),
         (cheapen_gelu, 0.5),
         (quantize_scores, 0.5),
+        (scale_neurons, 0.5),
         (lambda at: equalizing(at) if _is_transformer(at) else iter(()), 2),
         (partial(clip, penalties=penalties), 1),
         (widen, 1),

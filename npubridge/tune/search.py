@@ -81,12 +81,12 @@ def _start(module: Module, samples: Sequence[Sample]) -> tuple[Position, list[Sa
     count = min(most, max(4, most * _KEPT_BYTES // size))
     is_stream = any(entry.has_state for entry in module.entries)
     tests = picked(
-        samples,
+        module.without_guide(samples),
         count
         * (_FRAMES_FOR_A_SAMPLE if is_stream and size < _KEPT_BYTES // _FRAMES_FOR_A_SAMPLE else 1),
         Role.TEST,
     )
-    kept = list(dict.fromkeys([*picked(samples, count, Role.VALIDATION), *tests]))
+    kept = list(dict.fromkeys([*picked(module.guiding(samples), count, Role.VALIDATION), *tests]))
     builds, objective = Builds(module, samples, kept, fitting), Objective()
     if options.min_metric is not None:
         objective = replace(objective, enough_metric=options.min_metric)

@@ -1,11 +1,12 @@
 """Mixed precision: one backward pass ranks the plans, and a few are confirmed on real files."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 from npubridge import progress
 from npubridge.errors import ConversionError
 from npubridge.ir.ops import is_elementwise, is_move
+from npubridge.ir.parameters import uses_by_parameter
 from npubridge.ir.tensor import QUANTIZED, Tensor
 from npubridge.quantize.widths import Plan, Side, gain_db, plans
 from npubridge.report.text import counted
@@ -55,7 +56,9 @@ def widen(at: Position) -> Iterator[Proposal]:
         if known.raised in tried:
             break
         tried.add(known.raised)
-        option = _with_precisions(rounded, dict.fromkeys(known.raised, wide) | on_cpu)
+        option = _with_precisions(
+            rounded, dict.fromkeys(_with_guided(at, known.raised), wide) | on_cpu
+        )
         yield Proposal(_NAME, [option], Scope.TUNING, objective)
         (measured,) = at.evaluator.scores([option], Scope.TUNING, objective)
         if measured.metric is not None and measured.metric < objective.enough_metric < float("inf"):
@@ -86,6 +89,16 @@ def _is_met(at: Position, objective: Objective) -> bool:
 
 def _with_precisions(choices: Choices, precisions: Mapping[int, str]) -> Choices:
     return replace(choices, form=replace(choices.form, precisions=frozenset(precisions.items())))
+
+
+def _with_guided(at: Position, raised: Collection[int]) -> set[int]:
+    """The ops of a guide stand for those that have the same weights in the written signatures."""
+    ops = at.builds.rewritten(at.best.form)[0].ops()
+    positions, found = {op: position for position, op in enumerate(ops)}, set(raised)
+    for uses in uses_by_parameter(ops) if at.module.written != at.module.entries else ():
+        if not found.isdisjoint(own := [positions[op] for op in uses]):
+            found.update(own)
+    return found
 
 
 def _free_origins(at: Position) -> set[int]:

@@ -132,7 +132,7 @@ def _layer_errors(
 def enforce_floors(module: Module, form: Form, parts: Sequence[Report], whole: Report) -> None:
     """Raise if the file is below `min_snr_db` or `min_metric`. The error carries the report."""
     options = module.options
-    for entry, part in zip(module.entries, parts, strict=True):
+    for entry, part in zip(module.written, parts, strict=True):
         failure = None
         if options.min_snr_db is not None:
             failure = poor_outputs(entry, form.kernels, part, options.min_snr_db)
