@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from npubridge.frontend.graph import Graph
     from npubridge.frontend.registry import register_converter
     from npubridge.fusions import register_fusion
+    from npubridge.generative import convert_generative
     from npubridge.ir.builder import Builder
     from npubridge.ir.rewrite import rule
     from npubridge.ir.tensor import Tensor
@@ -41,6 +42,7 @@ __all__ = [
     "Target",
     "Tensor",
     "Toolchain",
+    "convert_generative",
     "convert_segments",
     "convert_subgraph",
     "get_target",
@@ -61,6 +63,7 @@ _HOMES = {
     "Target": "targets",
     "Tensor": "ir.tensor",
     "Toolchain": "targets",
+    "convert_generative": "generative",
     "convert_segments": "segments",
     "convert_subgraph": "api",
     "get_target": "targets",

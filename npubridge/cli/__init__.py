@@ -13,6 +13,7 @@ from npubridge.errors import ConversionError
 
 _COMMANDS = (
     "convert",
+    "generate",
     "check",
     "inspect",
     "compare",
