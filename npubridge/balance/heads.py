@@ -7,12 +7,12 @@ import numpy as np
 from npubridge.balance.bases import best_basis, damped
 from npubridge.balance.observe import Observations
 from npubridge.balance.structure import Attention, attentions
-from npubridge.fusions.masks import MASKING
 from npubridge.ir.builder import Builder
 from npubridge.ir.matching import is_pointwise_on_one_tensor
 from npubridge.ir.program import Program
 from npubridge.ir.shuffle import Shuffle
 from npubridge.ir.tensor import Array, Tensor
+from npubridge.ir.values import VAST
 
 _KNEES = (1 / 8, 1 / 24, 1 / 72)
 _MIN_KEYS = 32
@@ -28,7 +28,7 @@ def mark_knees(program: Program, seen: Observations) -> bool:
         scores = np.stack([each for each, _ in samples], 1)
         values = np.stack([np.broadcast_to(v, (len(scores), *v.shape[1:])) for _, v in samples], 1)
         # A row that is hidden wholly has a peak that no range should hold.
-        if scores.shape[-1] < _MIN_KEYS or scores.max(axis=-1).min() < MASKING:
+        if scores.shape[-1] < _MIN_KEYS or scores.max(axis=-1).min() < -VAST:
             continue
         noises = np.array([_noises(*pair) for pair in zip(scores, values, strict=True)])
         gain = _MIN_GAIN if scores.shape[-1] < _LONG_ROW else 0.0

@@ -9,12 +9,12 @@ import numpy as np
 from npubridge.balance.structure import attentions, is_hidden, twins
 from npubridge.execute.runner import run
 from npubridge.execute.samples import Role, Sample, picked
-from npubridge.fusions.masks import MASKING
 from npubridge.ir.builder import Builder
 from npubridge.ir.interpret import affordable
 from npubridge.ir.program import Program
 from npubridge.ir.rewrite import Journal
 from npubridge.ir.tensor import Array, Tensor
+from npubridge.ir.values import VAST
 from npubridge.quantize.figure import level
 from npubridge.quantize.graph import QuantizedGraph
 from npubridge.quantize.recipe import Recipe
@@ -139,7 +139,7 @@ def observe(program: Program, samples: Sequence[Sample], kernels: Kernels) -> Ob
                 if len(pair := halves.pop((op, index), {}) | {role: _by_head(x)[-1]}) == 1:
                     halves[op, index] = pair
                 else:
-                    both = np.maximum(pair["scores"], 2 * MASKING), pair["values"]
+                    both = np.maximum(pair["scores"], 2 * -VAST), pair["values"]
                     seen.attended.setdefault(op, []).append(both)
         levels |= {k: levels.get(k, 0) + level(values[t]) for k, t in ends.items() if t in values}
     seen.peaks |= {op: seen.peaks[first[op]] for op, role in wanted if role == "peaks"}

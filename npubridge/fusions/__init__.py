@@ -10,6 +10,7 @@ from npubridge.fusions import (
     activations,
     affine,
     convolutions,
+    lookups,
     masks,
     movement,
     selections,
@@ -21,6 +22,7 @@ Function = TypeVar("Function", bound=RuleFunction)
 
 # These go first, while the source's patterns are still whole.
 PATTERNS = (
+    lookups.division_as_product,
     activations.hard_swish,
     activations.swish,
     activations.gelu,
@@ -32,10 +34,11 @@ PATTERNS = (
 )
 # These keep the results that integers can hold, and so are for quantized ops only.
 FOR_INTEGERS = (
+    masks.finite_mask,
     masks.select_as_arithmetic,
     masks.nan_guard_as_product,
-    masks.finite_mask,
-    masks.plain_lookup,
+    lookups.plain_lookup,
+    lookups.sine_as_lookup,
     activations.l2_norm,
 )
 WINDOWS = (windows.reverse_roll, windows.window_partition)

@@ -3,33 +3,47 @@
 Attention over a few tokens gives larger values than over many, so the ranges must have seen it.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
 
 from npubridge.execute.samples import Role, Sample, picked, stored
-from npubridge.fusions.masks import HIDDEN, masks_by_input
 from npubridge.ir.interpret import interpret
 from npubridge.ir.program import Program
 from npubridge.ir.tensor import Array, Tensor
+from npubridge.ir.values import HIDDEN, Analysis
 from npubridge.report.text import counted
 
-_PADDED_FEEDS = 12
+_PADDED_FEEDS = 12  # and twice as many where rows may be shorter
 _HIDING = 50.0  # a score that is lowered by this much has no weight left
 
 # From an input's value and a number of tokens, the value that hides all later tokens.
 Shorten = Callable[[Array, int], Array]
 
 
+def masks_by_input(program: Program) -> dict[str, list[Tensor]]:
+    """For each input, the last tensors that it alone decides, where they hide or select."""
+    known, found = Analysis(), dict[str, list[Tensor]]()
+    for x in program.tensors():
+        names, switch = known[x].inputs or frozenset(), known[x].switch
+        is_last = len(names) == 1 and any(known[op].inputs != names for op in x.readers)
+        if is_last and (known.absorption(x) or (switch and not switch.is_assumed)):
+            found.setdefault(min(names), []).append(x)
+    return found
+
+
 def padded_samples(program: Program, samples: Sequence[Sample], notes: list[str]) -> list[Sample]:
     """More samples for one signature."""
-    added: list[Sample] = []
-    for name, masks in masks_by_input(program).items():
+    added, found = list[Sample](), masks_by_input(program)
+    for name, x in program.inputs.items():
         if name not in samples[0]:
             continue
-        usual, mask_for = samples[0][name], _evaluator(program, name, masks)
+        # Nothing but ones is a mask, whatever the graph does with it.
+        usual = samples[0][name]
+        if not (masks := found.get(name) or [x] * bool(x.size > 1 and (usual == 1).all())):
+            continue
+        mask_for = _evaluator(program, name, masks)
         unpadded = mask_for(usual)
         if not all(np.array_equal(mask_for(sample[name]), unpadded) for sample in samples):
             continue
@@ -40,8 +54,10 @@ def padded_samples(program: Program, samples: Sequence[Sample], notes: list[str]
         )
         if (shorten := next(hiding, None)) is None:
             continue
-        few = picked(samples, _PADDED_FEEDS, Role.FIT, Role.VALIDATION)
-        lengths = _lengths(masks[0].shape[-1], len(few))
+        # A text has two tokens at least, but a mean may be over one.
+        least = 2 if any(map(Analysis().absorption, masks)) else 1
+        few = picked(samples, _PADDED_FEEDS * 2 // least, Role.FIT, Role.VALIDATION)
+        lengths = _lengths(least, max(usual.shape[-1:] + masks[0].shape[-1:]), len(few))
         feeds = ({**s, name: shorten(s[name], n)} for s, n in zip(few, lengths, strict=True))
         added += stored(feeds, few[0].file, few[0].signature)
         notes.append(
@@ -55,7 +71,17 @@ def _evaluator(program: Program, name: str, masks: list[Tensor]) -> Callable[[Ar
     """The values of all these masks, as a function of the one input that decides them."""
     part, copies = program.copy()
     alone = Program({name: part.inputs[name]}, {str(i): copies[x] for i, x in enumerate(masks)})
-    return lambda value: np.concatenate([*interpret(alone, {name: value}).values()], axis=None)
+    known = Analysis()
+    gains = [known.absorption(x) for x in masks]
+
+    def values(value: Array) -> Array:
+        results = zip(gains, interpret(alone, {name: value}).values(), strict=True)
+        # A selection by zeros and ones has no direction, so any change from the first counts.
+        return np.concatenate(
+            [gain * x if gain else -2 * _HIDING * (x != x.flat[0]) for gain, x in results], None
+        )
+
+    return values
 
 
 def _ways_to_shorten(usual: Array) -> list[Shorten]:
@@ -72,7 +98,7 @@ def _marked(value: Array, length: int, mark: float) -> Array:
     return padded
 
 
-def _lengths(tokens: int, count: int) -> list[int]:
-    """They rise from two by equal ratios, since short rows differ most from full ones."""
-    rising = (math.ceil(2 * (tokens / 2) ** (place / count)) for place in range(count))
+def _lengths(least: int, tokens: int, count: int) -> list[int]:
+    """They rise by equal ratios, since short rows differ most from full ones."""
+    rising = (round(least * (tokens / least) ** (place / count)) for place in range(count))
     return [max(1, min(length, tokens - 1)) for length in rising]

@@ -10,8 +10,8 @@ from npubridge.errors import ConversionError
 from npubridge.execute.samples import Feed
 from npubridge.frontend.graph import Graph
 from npubridge.frontend.readers.tflite import TFLiteGraph
-from npubridge.fusions.masks import masks_by_input
 from npubridge.interface.module import Entry
+from npubridge.interface.padding import masks_by_input
 from npubridge.ir.interpret import interpret
 from npubridge.ir.program import Program
 from npubridge.ir.tensor import Array, Tensor

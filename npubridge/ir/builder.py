@@ -14,6 +14,7 @@ from npubridge.ir.arranger import Arranger, Ints, positive_axis
 from npubridge.ir.emitter import Operand
 from npubridge.ir.ops.spec import require
 from npubridge.ir.tensor import QUANTIZED, Quant, Tensor, is_all
+from npubridge.ir.values import Analysis
 from npubridge.ir.windowing import Window
 
 Reduction = Literal["mean", "sum", "max", "min", "prod"]
@@ -52,7 +53,8 @@ class Builder(Arranger):
         """True division of floats; for integers see `binary`."""
         a, b = self.aligned(a, b)
         require(a.dtype == "float32", f"true division needs floats, not {a.dtype}")
-        if b.is_constant and not a.is_constant and (np.abs(b.value) > 1e-30).all():
+        is_factor = b.is_constant and not a.is_constant and (np.abs(b.value) > 1e-30).all()
+        if is_factor and not Analysis()[a].is_whole:  # whose quotient may have to be exact
             return self.mul(a, 1 / b.value)
         return self.op("div", a, b)
 

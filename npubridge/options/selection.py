@@ -8,17 +8,15 @@ from ai_edge_litert.schema_py_generated import BuiltinOperator
 
 from npubridge.errors import ConversionError
 from npubridge.frontend.graph import Node
-from npubridge.ir.ops import encode, is_elementwise, is_move
-from npubridge.ir.program import Program
+from npubridge.ir.ops import encode
 from npubridge.ir.tensor import Scheme, Tensor
 from npubridge.options import Options
+from npubridge.quantize.exactness import EXACT
 from npubridge.targets.kernels import FLOAT
 
 _OPERATORS = {name for name in vars(BuiltinOperator) if name.isupper()}
 # A target may rewrite these ops into others, so their TFLite names also count before lowering.
 _NAMED_EARLY = ("gelu", "hard_swish", "softmax", "dense", "matmul", "leaky_relu", "tanh")
-_COORDINATES = Scheme(FLOAT)  # no pattern overrides it, since a rounded index can be out of range
-_COORDINATE_DEPTH = 16  # ops
 
 
 def _matches(pattern: str, names: Iterable[str]) -> bool:
@@ -59,7 +57,7 @@ class Selector:
         """
         given = [*options.op_precision.items(), *((each, FLOAT) for each in options.keep_float)]
         for op in ops if given else ():
-            if op.op == "pin" or op.scheme is _COORDINATES:
+            if op.op == "pin" or op.scheme is EXACT:
                 continue
             operator = encode(op).name if lowered or op.op in _NAMED_EARLY else ""
             for pattern, precision in reversed(given):
@@ -67,28 +65,3 @@ class Selector:
                     if not lowered or pattern == operator:
                         op.scheme = Scheme(precision)
                     break
-
-
-def keep_coordinates_exact(program: Program) -> None:
-    """Real numbers that become indices are no activations, so they are computed in float."""
-    exact: dict[Tensor, None] = {}
-
-    def is_plain(op: Tensor) -> bool:
-        return (is_move(op) or is_elementwise(op)) and op.op != "pin" and op.scheme is None
-
-    pending = [(op.inputs[1], 0) for op in program.ops() if op.op == "gather"]
-    seen = set()
-    while pending:
-        op, depth = pending.pop()
-        if op in seen or not is_plain(op) or op.dtype == "bool" or depth > _COORDINATE_DEPTH:
-            continue
-        seen.add(op)
-        if op.dtype == FLOAT:
-            exact[op] = None
-        pending += [(operand, depth + (op.dtype == FLOAT)) for operand in op.operands]
-    # So is a difference of two, such as the weight of an interpolation.
-    for op in [reader for each in exact for reader in each.readers]:
-        if op.op == "sub" and all(operand in exact for operand in op.operands):
-            exact[op] = None
-    for op in exact:
-        op.scheme = _COORDINATES

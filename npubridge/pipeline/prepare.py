@@ -16,8 +16,9 @@ from npubridge.ir.tensor import Tensor
 from npubridge.layout.boundary import apply_layouts
 from npubridge.metadata.standard import check_labels
 from npubridge.options import Options
-from npubridge.options.selection import Selector, keep_coordinates_exact
+from npubridge.options.selection import Selector
 from npubridge.options.signatures import in_signature
+from npubridge.quantize.exactness import keep_exact
 from npubridge.quantize.precision import keeps_source_weights
 from npubridge.samples.feeds import Samples
 from npubridge.targets.kernels import Kernels
@@ -84,7 +85,8 @@ def prepare(entries: tuple[Entry, ...]) -> Module:
     fused, notes, others = Journal(), list[str](), options.op_precision.values()
     mark_unlike_uses(program)
     if Kernels(options.target, options.precision, others).quantized:
-        keep_coordinates_exact(program)
+        rewrite(program, fusions.in_force([fusions.lookups.sine_as_lookup]), fused)
+        keep_exact(program)
     for rules in (fusions.patterns(), fusions.fusions(), fusions.in_force(fusions.WINDOWS)):
         rewrite(program, rules, fused)
     kernels = Kernels(options.target, _precision(program, options, notes), others)
@@ -94,7 +96,7 @@ def prepare(entries: tuple[Entry, ...]) -> Module:
         rules = [for_integer_ops(each, kernels) for each in fusions.in_force(fusions.FOR_INTEGERS)]
         before = fused.counts.total()
         rewrite(program, rules, fused)
-        notes += fused.notes.get(fusions.masks.plain_lookup, [])
+        notes += fused.notes.get(fusions.lookups.plain_lookup, [])
         if fused.counts.total() > before:
             rewrite(program, fusions.fusions(), fused)
     program = laid_out(program, fused)

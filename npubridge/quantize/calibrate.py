@@ -10,10 +10,10 @@ import numpy as np
 from npubridge.execute.runner import Values, run
 from npubridge.execute.samples import Role, Sample, by_signature
 from npubridge.execute.taps import as_rows, tap
-from npubridge.fusions.masks import MASKING
 from npubridge.ir.ops import is_move, is_weighted
 from npubridge.ir.program import Program
 from npubridge.ir.tensor import Array, Tensor, constant
+from npubridge.ir.values import VAST
 from npubridge.quantize.graph import QuantizedGraph
 from npubridge.quantize.precision import is_part_of_input
 from npubridge.quantize.recipe import Recipe
@@ -61,7 +61,7 @@ def calibrate(program: Program, samples: Sequence[Sample], kept: Collection[Samp
         rows = as_rows(floats.real(tensor), _channels(tensor))
         if not is_move(tensor) or is_part_of_input(tensor):
             watched[tensor] = watch(rows)
-        if tensor.op == "softmax":
+        if tensor.op in ("softmax", "log_softmax"):
             peaks[tensor] = watch(_row_peaks(floats.real(tensor.inputs[0])))
         if rows.shape[1:] == tensor.shape[-1:] and any(map(is_weighted, tensor.readers)):
             wanted.append(means.setdefault(tensor, tap("mean", rows, axes=(0,))))
@@ -126,7 +126,7 @@ def _channels(x: Tensor) -> int:
 
 
 def _row_peaks(x: Tensor) -> Tensor:
-    """Those below MASKING are mirrored, so that a row that is wholly masked is never the lowest."""
+    """Those below -VAST are mirrored, so that a row that is wholly masked is never the lowest."""
     peaks = tap("max", as_rows(x, x.shape[-1]), axes=(1,))
-    mirrored = tap("sub", constant(np.full((1, 1), 2 * MASKING, np.float32)), peaks)
+    mirrored = tap("sub", constant(np.full((1, 1), 2 * -VAST, np.float32)), peaks)
     return tap("maximum", peaks, mirrored)

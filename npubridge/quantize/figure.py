@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from npubridge.ir.bounds import hull
 from npubridge.ir.ops import is_move
 from npubridge.ir.parts import joined_parts
-from npubridge.ir.tensor import Array, Tensor
+from npubridge.ir.tensor import UNBOUNDED, Array, Tensor
+from npubridge.ir.values import NO_FILLS, Analysis, fills_of
 
 CEILING_DB = 150.0
 _UNLIKE = 16.0  # parts or channels that differ this much are judged separately
@@ -16,13 +18,14 @@ _FEW_CHANNELS = 16  # more are classes, features or frequencies, and so like qua
 _MIN_ROWS = 8  # of a channel, to tell its mean from what varies
 _MIN_VARIATION = 1e-6  # of the size; less is the rounding of float32
 _HIDDEN_DB = 10.0  # an offset or a large channel that hides this much no longer counts
+_FILL = 1e4  # the least that is usual; half of it is no real value in a tensor with fills
 _LOST = 3e38  # the error where a number has become NaN or infinite
 
 
 def decibels(signal: float, noise: float) -> float:
     if noise == 0:
         return CEILING_DB
-    ratio = signal / noise
+    ratio = float(signal) / float(noise)
     return min(CEILING_DB, 10 * math.log10(ratio)) if ratio > 1e-15 else -CEILING_DB
 
 
@@ -70,21 +73,33 @@ class Meter:
     """Measures one tensor. Its float values on some samples show which parts it has."""
 
     def __init__(self, tensor: Tensor, expected: Sequence[Array]) -> None:
-        self._is_real = tensor.dtype == "float32"
+        self._is_real, self._limits = tensor.dtype == "float32", UNBOUNDED
         self._parts, self._varying = [_Reading()], list[_Reading]()
         if not self._is_real or not expected:
             return
-        values = np.stack([compared(each, each)[0] for each in expected])
+        known = Analysis()[tensor]
+        # A float input may bring fills with it.
+        seen = NO_FILLS if known.is_finite else fills_of(np.nan_to_num(np.stack(expected)))
+        low, high = hull([known.fills, seen])
+        self._limits = max(low, -_FILL) / 2 or -math.inf, min(high, _FILL) / 2 or math.inf
+        values = np.stack([self.compared(each, each)[0] for each in expected])
         if (small := _small_parts(tensor, values)) is not None:
             self._parts = [_Reading(~small), _Reading(small)]
         if not is_probability(tensor):
             self._varying = _about_the_mean(values, self._parts)
 
+    def compared(self, wanted: Array, got: Array) -> tuple[Array, Array]:
+        """A fill is no signal, and any other fill is as good."""
+        if self._limits == UNBOUNDED:
+            return compared(wanted, got)
+        signal, error = compared(wanted.clip(*self._limits), got.clip(*self._limits))
+        return np.where(wanted == wanted.clip(*self._limits), signal, 0), error
+
     def energies(self, wanted: Array, got: Array) -> Array:
         """[readings, 2]: of the signal and of the error. They add up over samples."""
         if not self._is_real:
             return np.array([[wanted.size, np.count_nonzero(got != wanted)]], float)
-        signal, error = compared(wanted, got)
+        signal, error = self.compared(wanted, got)
         found = []
         for each in (*self._parts, *self._varying):
             own = signal if each.centre is None else signal - each.centre

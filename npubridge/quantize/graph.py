@@ -7,13 +7,13 @@ from dataclasses import replace
 import numpy as np
 
 from npubridge.execute.taps import tap
-from npubridge.fusions.masks import HIDDEN, holds_vast_mask
 from npubridge.ir.bounds import bounds
 from npubridge.ir.builder import Builder
 from npubridge.ir.ops import SPECS, Scales, is_weighted
 from npubridge.ir.ops.linear import is_depthwise
 from npubridge.ir.program import Program
 from npubridge.ir.tensor import QUANTIZED, UNBOUNDED, Array, Interval, Quant, Tensor, constant
+from npubridge.ir.values import HIDDEN, Analysis
 from npubridge.layout.boundary import Casts, Port
 from npubridge.lowering.clamps import channel_affine
 from npubridge.quantize import weights
@@ -53,7 +53,7 @@ class QuantizedGraph:
         """
         self.program, self.recipe, self.simulate = program, recipe, simulate
         self._rounded: set[Tensor] = set()  # the tensors that have any integer op before them
-        self.casts = Casts()
+        self.casts, self._known = Casts(), Analysis()
         self.typed: dict[Tensor, Tensor] = {}
         self.inputs: dict[str, Tensor] = {}
         self._halves: dict[Tensor, Tensor] = {}
@@ -123,11 +123,21 @@ class QuantizedGraph:
     def _quantized(self, tensor: Tensor, quant: Quant, sources: tuple[str, ...]) -> Tensor:
         stored = self.typed[tensor]
         # The builtin QUANTIZE adds the zero point in int32, where minus infinity would wrap around.
-        if stored.dtype == FLOAT and quant.zero < 0 and holds_vast_mask(tensor):
+        if stored.dtype == FLOAT and quant.zero < 0 and self._may_be_vast(tensor):
             floor = constant(np.full((1,) * tensor.rank, HIDDEN, np.float32))
             floored = Tensor("maximum", stored.shape, FLOAT, (stored, floor), {}, stored.sources)
             stored = self._floored.setdefault(tensor, floored)
         return self.casts.to(stored, quant, sources)
+
+    def _may_be_vast(self, x: Tensor) -> bool:
+        if x.op == "input":
+            return False
+        values = self._known[x]
+        is_scores = any(op.op not in ("max_pool", "sigmoid") for op in x.readers)
+        fills = values.switch.fills if values.switch else values.fills
+        return fills[0] < 16 * HIDDEN or (
+            is_scores and not values.is_finite and self._known.absorption(x) > 0
+        )
 
     def _own(self, tensor: Tensor, dtype: str) -> Quant:
         return covering(self.recipe.ranges[tensor], dtype)

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from npubridge.ir.bounds import bounds
+from npubridge.ir.ops import is_move
 from npubridge.ir.program import Program
 from npubridge.ir.tensor import QUANTIZED, Quant, Tensor, constant
 from npubridge.quantize.statistics import Statistics
@@ -52,6 +53,16 @@ def guarded_index(op: Tensor) -> int | None:
         )
         return None if is_whole else 0
     return {"log": 0, "sqrt": 0, "rsqrt": 0, "div": 1, "floor_div": 1, "floor_mod": 1}.get(op.op)
+
+
+def is_guarded(x: Tensor) -> bool:
+    """Whether x, but for moves and an epsilon, is such an operand."""
+    return any(
+        is_guarded(op)
+        if is_move(op) or (op.op in ("add", "clip") and len(op.operands) == 1)
+        else (index := guarded_index(op)) is not None and op.inputs[index] is x
+        for op in x.readers
+    )
 
 
 def guarded(op: Tensor, x: Tensor, real: Tensor, quant: Quant | None) -> Tensor:

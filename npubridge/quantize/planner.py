@@ -10,6 +10,7 @@ from npubridge.ir.parameters import is_table, uses_by_parameter
 from npubridge.ir.program import Program
 from npubridge.ir.tensor import Interval, Tensor
 from npubridge.quantize.equalize import Equalization
+from npubridge.quantize.guards import is_guarded
 from npubridge.quantize.ranges import observed_ranges, useful_ranges
 from npubridge.quantize.recipe import Recipe
 from npubridge.quantize.scales import plan_scales
@@ -43,7 +44,9 @@ class Planner:
         ranges = observed_ranges(
             self.program, seen, useful, clip_penalty, self.types, equalization.ranges
         )
-        return self.with_ranges(ranges, factors=equalization.factors, means=seen.means)
+        # A shifted bias would drown the smallest values, which a logarithm or a division magnifies.
+        means = {x: mean for x, mean in seen.means.items() if not any(map(is_guarded, x.readers))}
+        return self.with_ranges(ranges, factors=equalization.factors, means=means)
 
     def with_ranges(self, ranges: Mapping[Tensor, Interval], **fields: Any) -> Recipe:
         ranges = dict(ranges)

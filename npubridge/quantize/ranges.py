@@ -10,10 +10,12 @@ from npubridge.ir.bounds import clamped, hull, implied
 from npubridge.ir.ops import SPECS, is_move, is_weighted
 from npubridge.ir.program import Program
 from npubridge.ir.tensor import UNBOUNDED, Array, Interval, Tensor
+from npubridge.ir.values import NO_FILLS, Analysis
 from npubridge.quantize.statistics import Statistics
 from npubridge.targets.kernels import FLOAT
 
 _CLIP_STEPS = np.linspace(1.0, 0.25, 31)
+_LEVELS = 255  # above the lowest, in eight bits
 _WIDE_HEADROOM = 2.0  # int16 can spare a bit for values that no sample gave
 _NEVER_CUT = ("input", "rsqrt", "exp", "max")
 
@@ -24,11 +26,17 @@ def keeps_order(op: Tensor) -> bool:
     return op.op != "pin" and bool(is_move(op) or picks)
 
 
+def analysis(seen: Statistics | None) -> Analysis:
+    if seen is None:
+        return Analysis()
+    return Analysis(lambda x: (float(seen.lows(x).min()), float(seen.highs(x).max())))
+
+
 def useful_ranges(
     program: Program, types: Mapping[Tensor, str], seen: Statistics | None
 ) -> dict[Tensor, Interval]:
     """For each tensor, the interval outside which no reader's result changes any more."""
-    found: dict[Tensor, Interval] = {}
+    found, known = dict[Tensor, Interval](), analysis(seen)
 
     def of_reader(tensor: Tensor, op: Tensor) -> Interval:
         if op.op == "pin":
@@ -40,12 +48,25 @@ def useful_ranges(
         low, high = found[op]
         if op.op in ("max_pool", "max") and seen:
             return max(low, float(seen.lows(op).min())), high
-        if keeps_order(op):
+        if op.op == "minimum" and seen and known[tensor].fills[1]:
+            return low, min(high, _highest(op, seen))
+        if keeps_order(op) or op.op == "where":
             return low, high
-        if op.op == "softmax" and seen:
+        if op.op == "softmax" or op.op == "log_softmax":
+            if not seen:
+                return UNBOUNDED
             # Even all the others together, lifted to this floor, stay below half a step.
             margin = math.log(op.shape[-1] * (2**9 if is_coarse else 2**17))
-            return seen.lowest_peak(op) - margin, math.inf
+            return seen.lowest_peak(op) + min(-margin, 0 if op.op == "softmax" else low), math.inf
+        if (
+            op.op == "mul"
+            and op.inputs[1].is_constant
+            and (known.absorption(op) or known[tensor].fills != NO_FILLS)
+        ):
+            factors = float(op.inputs[1].value.min()), float(op.inputs[1].value.max())
+            if factors[0] * factors[1] > 0:
+                ends = [end / factor for end in (low, high) for factor in factors]
+                return min(ends), max(ends)
         if op.op == "clip":
             return op.attrs["low"], op.attrs["high"]
         if op.op == "add" and op.inputs[1].is_constant:
@@ -59,6 +80,9 @@ def useful_ranges(
         if op.op == "sub" and seen and tensor is not op.inputs[1] and op.inputs[1] in seen:
             floor = low if low > op.attrs.get("clamp", UNBOUNDED)[0] else -math.inf
             return floor + float(seen.lows(op.inputs[1]).min()), math.inf
+        if op.op == "sub" and seen and math.isinf(high) and known[op].fills[0] < 0:
+            is_subtracted = tensor is op.inputs[1] and not op.inputs[0].is_constant
+            return (-math.inf, _highest(op.inputs[0], seen) - low) if is_subtracted else UNBOUNDED
         if op.op == "exp" and seen and 0 < (top := float(seen.highs(op).max())) < math.inf:
             # Below this, the result rounds to zero.
             return math.log(top / (2**10 if is_coarse else 2**18)), math.inf
@@ -113,25 +137,27 @@ def observed_ranges(
     `equalized` has the tensors that are stored with factors, and the ranges of those not moved.
     """
     ranges: dict[Tensor, Interval] = {}
-    heads, rooms = _heads(program), headrooms(program, types)
+    heads, rooms, known = _heads(program), headrooms(program, types), analysis(seen)
     for tensor in program.tensors():
         if tensor.dtype != FLOAT:
             continue
         if tensor.op == "pin":
             ranges[tensor] = tensor.attrs["quant"].interval
-        elif tensor.op == "gather" and tensor.inputs[0].is_constant and tensor.inputs[0].size == 2:
+        elif (switch := known[tensor].switch) and not switch.is_assumed and tensor not in equalized:
             # A mask has both of its values, whichever the samples gave it.
-            ranges[tensor] = clamped(implied(tensor.inputs[0], ranges.__getitem__), useful[tensor])
+            ranges[tensor] = clamped((min(switch.values), max(switch.values)), useful[tensor])
         elif own := equalized.get(tensor):
             ranges[tensor] = own
         elif tensor in seen:
             lows, highs = channel_extremes(tensor, seen, useful[tensor])
             if (room := rooms[tensor]) > 1:
                 limits = clamped(tensor.attrs.get("clamp", UNBOUNDED), useful[tensor])
-                lows, highs = np.clip(lows * room, *limits), np.clip(highs * room, *limits)
+                lows, highs = (np.clip(each * np.float64(room), *limits) for each in (lows, highs))
             low, high = min(float(lows.min()), 0.0), max(float(highs.max()), 0.0)
             if not math.isfinite(high - low):
                 ranges[tensor] = UNBOUNDED
+            elif known[tensor].is_whole and known[tensor].fills == NO_FILLS:
+                ranges[tensor] = _whole_grid((low, high), types.get(tensor) == "int16")
             elif clip_penalty and tensor not in heads and tensor.op not in _NEVER_CUT and room == 1:
                 count = tensor.size * seen.count(tensor)
                 weight = clip_penalty * math.sqrt(count / highs.size) / count
@@ -142,6 +168,14 @@ def observed_ranges(
             limits = UNBOUNDED if tensor in equalized else useful[tensor]
             ranges[tensor] = clamped(_moved(tensor, ranges), limits)
     return ranges
+
+
+def _whole_grid(seen: Interval, is_wide: bool) -> Interval:
+    """The narrowest range in which each whole number is a level, if there is one."""
+    low, high = math.floor(seen[0]), math.ceil(seen[1])
+    if is_wide or high == low or high - low > _LEVELS:
+        return seen
+    return low, low + _LEVELS / (_LEVELS // (high - low))
 
 
 def _moved(op: Tensor, ranges: Mapping[Tensor, Interval]) -> Interval:

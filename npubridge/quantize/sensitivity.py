@@ -14,13 +14,13 @@ import numpy as np
 from npubridge import progress
 from npubridge.execute.cores import in_parallel
 from npubridge.execute.samples import Feed
-from npubridge.fusions.masks import HIDDEN
 from npubridge.ir.gradients import backward, through_clamp
 from npubridge.ir.ops import evaluate, is_move, is_weighted
 from npubridge.ir.ops.linear import groups
 from npubridge.ir.parameters import is_table
 from npubridge.ir.program import Program
 from npubridge.ir.tensor import QUANTIZED, Array, Tensor
+from npubridge.ir.values import HIDDEN
 from npubridge.quantize.recipe import Recipe
 from npubridge.quantize.weights import stored_weights
 

@@ -2,18 +2,19 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from npubridge import progress
 from npubridge.balance import Balancer
 from npubridge.balance.neurons import even_neurons
-from npubridge.balance.observe import observe
+from npubridge.balance.observe import Moments, Observations, observe
+from npubridge.execute.cache import Cache
 from npubridge.execute.samples import Role, Sample, picked
 from npubridge.interface.module import Module
 from npubridge.ir.interpret import affordable
 from npubridge.ir.program import Program
-from npubridge.ir.tensor import Tensor
+from npubridge.ir.tensor import QUANTIZED, Tensor
 from npubridge.quantize import ranges
 from npubridge.quantize.calibrate import Calibration, calibrate
 from npubridge.quantize.channels import channel_classes
@@ -25,6 +26,7 @@ from npubridge.quantize.layerwise import compensated_weights
 from npubridge.quantize.planner import UNEQUALIZED, Planner
 from npubridge.quantize.recipe import Recipe
 from npubridge.quantize.sensitivity import Importance, Noise, importance, sensitivity
+from npubridge.quantize.statistics import Extremes, Statistics
 from npubridge.tune.choices import Choices, FormChoices, Scope
 from npubridge.tune.compression import with_dynamic_ops, with_four_bits
 from npubridge.tune.forms import Form, lowered, rewritten
@@ -70,6 +72,7 @@ class Builds:
         self.module, self.samples, self._kept, self._fitting = module, samples, kept, fitting
         count = affordable(module.program.ops(), _TRIAL_WORK, 3, 16)
         self.few = picked([s for s in kept if s.role is not Role.TEST], count, Role.VALIDATION)
+        self._cache = Cache(module.options.cache_dir, samples)
         self._made: dict[tuple[str, Any, Hashable], Any] = {}
 
     def _once(self, kind: str, choices: object, rest: Hashable, make: Callable[[], Made]) -> Made:
@@ -92,8 +95,9 @@ class Builds:
     def balancer(self) -> Balancer:
         progress.stage("Observing norms and attention")
         some = picked(self.samples, 2 * len(self.few) // len(self.module.entries), Role.FIT)
-        program = self.module.program
-        return Balancer(program, observe(program, some, self.module.kernels))
+        program, kernels = self.module.program, self.module.kernels
+        key, make = (some, kernels.default in QUANTIZED), partial(observe, program, some, kernels)
+        return Balancer(program, self._cache.get(program, key, (Observations, Moments), make))
 
     def rewritten(self, choices: FormChoices) -> tuple[Program, list[str]]:
         """The program before lowering, and those of the chosen rewrites that found any work."""
@@ -121,7 +125,7 @@ class Builds:
 
         def make() -> Calibrated:
             form = lowered(self.module, self.rewritten(choices)[0], choices)
-            return _calibrated(TypeAssignment(self.module, form), samples, kept)
+            return _calibrated(TypeAssignment(self.module, form), samples, kept, self._cache)
 
         return self._once("calibrated", choices, scope is Scope.FEW, make)
 
@@ -129,12 +133,12 @@ class Builds:
         built = self.calibrated(choices, scope)
         program = built.form.program
         feeds = picked(self.samples, affordable(program.ops(), _IMPORTANCE_WORK, 2, 12), Role.FIT)
-        return self._once(
-            "importance",
-            choices,
-            scope is Scope.FEW,
-            lambda: importance(program, feeds, built.levels),
-        )
+
+        def make() -> Importance:
+            measure = partial(importance, program, feeds, built.levels)
+            return self._cache.get(program, (feeds, built.levels), (Importance,), measure)
+
+        return self._once("importance", choices, scope is Scope.FEW, make)
 
     def noise(self, choices: FormChoices, recipe: Recipe) -> Noise:
         """Each rounding's share of the error."""
@@ -214,16 +218,18 @@ def _before_lowering(choices: FormChoices) -> FormChoices:
 
 
 def _calibrated(
-    typing: TypeAssignment, samples: Sequence[Sample], kept: Sequence[Sample]
+    typing: TypeAssignment, samples: Sequence[Sample], kept: Sequence[Sample], cache: Cache
 ) -> Calibrated:
     program, planner = typing.form.program, typing.planner()
-    found = calibrate(program, samples, kept)
+    classes, make = (Calibration, Statistics, Extremes), partial(calibrate, program, samples, kept)
+    found = cache.get(program, (samples, kept), classes, make)
     if limit_roots(program, planner.types, found.seen.up_to(Role.VALIDATION)):
         # The expected results stay those of the model without the limits.
         found = replace(found, seen=calibrate(program, samples, ()).seen)
     useful = ranges.useful_ranges(program, planner.types, found.seen)
     plain = ranges.observed_ranges(program, found.seen, useful)
+    typing.respect_ranges(plain, useful, ranges.analysis(found.seen))
+    planner = typing.planner() if typing.in_float else planner
     for tensor in typing.integer_tensors(planner.types):
         ranges.require_finite(tensor, plain[tensor])
-    typing.respect_ranges(plain)
-    return Calibrated(typing, typing.planner() if typing.in_float else planner, found)
+    return Calibrated(typing, planner, found)

@@ -109,7 +109,7 @@ def equalize(at: Position, *, peak_weights: Sequence[float]) -> Iterator[Proposa
         return
     plain = replace(at.best, peak_weight=peak_weights[0])
     if at.builds.equalization(plain, Scope.FIT).factors:
-        yield Proposal("equalization", [plain])
+        yield Proposal("equalization", [plain], is_favoured=True)
     if offers := _worthwhile_gates(at, plain):
         gates = at.builds.gates(plain.form, Scope.FIT)
         kinds = sorted(
@@ -117,7 +117,9 @@ def equalize(at: Position, *, peak_weights: Sequence[float]) -> Iterator[Proposa
         )
         name = f"equalization through {' and '.join(kinds)}"
         yield Proposal(name, [replace(plain, gates=each) for each in offers])
-    if at.best.peak_weight and peak_weights[1:]:
+    if peak_weights[1:] and (
+        at.best.peak_weight or at.builds.equalization(plain, Scope.FIT).factors
+    ):
         options = [replace(at.best, peak_weight=each) for each in peak_weights[1:]]
         yield Proposal("ranges for each channel", options)
 
@@ -199,6 +201,6 @@ def _searching(
 # Each move comes with its usual share of the time.
 EFFORTS: dict[str, list[tuple[Move, float]]] = {
     "fast": [(partial(balance, one_by_one=False), 3), (rescue, 2), (widen, 1)],
-    "balanced": _searching((30.0, 3000.0), (3.0,), refit=False),
+    "balanced": _searching((30.0, 1.0, 3000.0), (3.0,), refit=True),
     "best": _searching((30.0, 1.0, 300.0, 3000.0), (30.0, 10.0, 3.0, 1.0, 0.3), refit=True),
 }

@@ -1,10 +1,15 @@
 """The type of each op of a form, and what there is to say about it."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 from npubridge.interface.module import Module
+from npubridge.ir.bounds import clamped
+from npubridge.ir.program import upstream
 from npubridge.ir.tensor import QUANTIZED, Interval, Tensor
+from npubridge.ir.values import VAST, Analysis
 from npubridge.quantize.planner import Planner
 from npubridge.quantize.precision import assign_types, unlike_joins
 from npubridge.targets.kernels import FLOAT
@@ -38,11 +43,28 @@ class TypeAssignment:
             found += [t for name, t in tensors.items() if ports[name].dtype in QUANTIZED]
         return [t for t in dict.fromkeys(found) if t.dtype == FLOAT and not t.is_constant]
 
-    def respect_ranges(self, found: Mapping[Tensor, Interval]) -> None:
+    def respect_ranges(
+        self, found: Mapping[Tensor, Interval], useful: Mapping[Tensor, Interval], known: Analysis
+    ) -> None:
         """Move to float what an integer op could not hold."""
-        for op in self.form.program.ops():
-            if op.op == "log_softmax" and found[op][0] < _LOG_SOFTMAX_FLOOR:
-                self.in_float.add(op)
+        kernels, filled = self.form.kernels, list[Tensor]()
+        for x in self.form.program.tensors() if kernels.quantized else ():
+            if x.dtype != FLOAT:
+                continue
+            if x.op == "log_softmax" and found[x][0] < _LOG_SOFTMAX_FLOOR:
+                self.in_float.add(x)
+            is_endless = kernels.precision == "mixed" and not math.isfinite(sum(found[x]))
+            if is_endless or max(map(abs, clamped(known[x].fills, useful[x]))) >= VAST:
+                filled.append(x)
+                # A rounded mask would be off by a step, times the fill.
+                self.in_float.update(upstream([x], partial(_is_no_mask, known, x)))
+                self.in_float.update(x.readers)
+        self.in_float &= {op for op in self.form.program.ops() if op.op != "pin"}
+        if named := [x.label for x in filled if x.op != "input" and kernels.is_integer(x)]:
+            self.notes.append(
+                f"Node {named[-1]!r} can hold a vast value that no softmax or maximum removes. No "
+                "scale holds that beside ordinary values, so the ops around it compute in float."
+            )
         self._part_unlike(found)
 
     def _part_unlike(self, found: Mapping[Tensor, Interval]) -> None:
@@ -64,3 +86,7 @@ class TypeAssignment:
                 f"{what}; under one scale the small ones are lost. Make the output float with "
                 f"`io_dtype`, or get separate outputs with split_outputs=True or outputs={parts}."
             )
+
+
+def _is_no_mask(known: Analysis, filled: Tensor, x: Tensor) -> bool:
+    return x is not filled and not known[x].switch

@@ -9,6 +9,7 @@ from npubridge.interface.module import Module
 from npubridge.ir.bounds import clamped
 from npubridge.ir.ops import is_move
 from npubridge.ir.tensor import QUANTIZED, Interval, Tensor
+from npubridge.ir.values import Analysis
 from npubridge.quantize import ranges
 from npubridge.quantize.recipe import Recipe
 from npubridge.tune.choices import FormChoices
@@ -50,7 +51,8 @@ def from_source_scales(module: Module) -> Outcome:
             "for what is inside them. Pass `calibration` to make them integer."
         )
     finite = {t: _STAND_IN if _is_open(each) else each for t, each in bounds.items()}
-    typing.respect_ranges(finite | {t: bounds[t] for t in bounds if t.op == "log_softmax"})
+    found = finite | {t: bounds[t] for t in bounds if t.op == "log_softmax"}
+    typing.respect_ranges(found, ranges.useful_ranges(program, types, None), Analysis())
     return _outcome(typing, typing.planner().with_ranges(finite))
 
 

@@ -156,7 +156,8 @@ def _ranked(at: Position, wide: str) -> list[Plan]:
     )
     # What is measured first has weights that are not fitted yet.
     first = replace(found[0], noise=found[0].noise + unrounded - sum(noise.weights.values()))
-    everything = Plan(frozenset(free), found[-1].noise / 2, found[-1].time * 1.05)
+    # The last resort, for noise that the estimate has missed.
+    everything = Plan(frozenset(free), found[-1].noise * 0.9, found[-1].time * 1.05)
     return [first, *found[1:], everything]
 
 

@@ -12,7 +12,7 @@ from npubridge.execute.samples import Feed, Sample
 from npubridge.interface.module import Entry, Module
 from npubridge.ir.interpret import affordable
 from npubridge.ir.tensor import Array, Tensor
-from npubridge.quantize.figure import Meter, compared, standard_error
+from npubridge.quantize.figure import Meter, standard_error
 from npubridge.quantize.graph import QuantizedGraph
 from npubridge.report.data import PortEntry
 from npubridge.tflite.model import FileModel
@@ -186,7 +186,7 @@ def _with_errors(
         parts_snr_db=tuple(round(each, 1) for each in parts) if parts[1:] else (),
         varying_snr_db=varying and round(varying, 1),
         uncertainty_db=round(error, 1) if len(wanted) > 1 else None,
-        max_error=max(float(np.abs(compared(*pair)[1]).max()) for pair in pairs),
+        max_error=max(float(np.abs(meter.compared(*pair)[1]).max()) for pair in pairs),
         agreement=tasks.get("agreement"),
         cosine=tasks.get("cosine"),
         equal_share=tasks.get("equal_share"),

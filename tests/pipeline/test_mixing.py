@@ -49,7 +49,7 @@ def test_a_mixed_file_is_more_exact_than_int8_and_faster_than_int16():
         return compiler.compile(result.tflite, result.report, "out.tflite")[1].compiler.cycles
 
     narrow_db, _ = converted()
-    mixed_db, mixed = converted(mixed_precision_db=narrow_db + 5)
+    mixed_db, mixed = converted(mixed_precision_db=narrow_db + 3)
     assert mixed_db > narrow_db + 3
     assert cycles(mixed) < 0.85 * cycles(converted(precision="int16")[1])
 
