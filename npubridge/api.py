@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 import npubridge.converters  # noqa: F401  (registers the built-in converters)
 from npubridge import options, plugins, progress
 from npubridge.frontend.graph import Graph
-from npubridge.frontend.readers import Model, read_model
+from npubridge.frontend.readers import Model, read_model, signature_keys
 from npubridge.frontend.readers.torch_graph import TorchGraph
 from npubridge.frontend.translate import Cut
 from npubridge.interface.sampling import normalisation_warnings
@@ -74,6 +74,9 @@ def convert_subgraph(
 
 def make_jobs(signatures: Any = None, **common: Any) -> list[Job]:
     """Read each signature's model, from arguments as `convert_subgraph` takes them."""
+    stored = signature_keys(common["graph"])
+    if signatures is None and stored:
+        signatures = {key: {} for key in stored}
     by_key: Mapping[Any, dict[str, Any]] = (
         {None: common} if signatures is None else arguments_by_signature(signatures, common)
     )
@@ -82,7 +85,7 @@ def make_jobs(signatures: Any = None, **common: Any) -> list[Job]:
         shared = list(common["calibration"])  # It can be read only once.
         for own in takers:
             own["calibration"] = shared
-    jobs, graphs = [], dict[int, Graph]()
+    jobs, graphs = [], dict[tuple[int, str | None], Graph]()
     for key, own in by_key.items():
         model, samples = own.pop("graph"), own.pop("calibration", None)
         is_guide = own.pop(GUIDE, False)
@@ -92,9 +95,12 @@ def make_jobs(signatures: Any = None, **common: Any) -> list[Job]:
                 progress.stage("Reading the model")
             first_samples, samples = peek(samples)
             chosen = replace(chosen, first_samples=first_samples)
-            graph = graphs.get(id(model)) or read_model(model, chosen.hints)
+            entry_point = key if signature_keys(model) else None
+            graph = graphs.get((id(model), entry_point)) or read_model(
+                model, chosen.hints, entry_point
+            )
         if not isinstance(graph, TorchGraph):  # which is traced for one signature's shapes
-            graphs[id(model)] = graph
+            graphs[id(model), entry_point] = graph
         jobs.append(Job(graph, chosen, samples, key, is_guide))
     return jobs
 

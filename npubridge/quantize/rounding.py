@@ -27,7 +27,7 @@ _BLOCK = 24
 _FEW_COLUMNS = 64
 _COARSER = np.linspace(1, 1.25, 24)  # the scales that are tried for so few, over the finest
 _MIN_ROWS = 256  # for a regression
-_TRUST = 0.7  # the share of it that is applied, since rows of one sample repeat each other
+_TRUST = 0.35  # the share of it that is applied, since rows of one sample repeat each other
 
 
 @dataclass(frozen=True)

@@ -91,7 +91,7 @@ class Kernels:
         """Whether the accelerator runs the op in this type, or is not known to refuse it."""
         if dtype != FLOAT and not self._has_kernel(op, dtype):
             return False
-        refusal = self.target.refusal(_probe(op, dtype))
+        refusal = None if self._accepts(op, dtype) else self.target.refusal(_probe(op, dtype))
         return refusal is None or refusal.uncertain
 
     def fails_compiler(self, op: Tensor) -> bool:

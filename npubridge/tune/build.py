@@ -70,7 +70,7 @@ class Builds:
     ) -> None:
         """Results are kept for the `kept` samples, and weights are fitted to `fitting` others."""
         self.module, self.samples, self._kept, self._fitting = module, samples, kept, fitting
-        count = affordable(module.program.ops(), _TRIAL_WORK, 3, 16)
+        count = affordable(module.program.ops(), _TRIAL_WORK, 3, 12)
         self.few = picked([s for s in kept if s.role is not Role.TEST], count, Role.VALIDATION)
         self._cache = Cache(module.options.cache_dir, samples)
         self._made: dict[tuple[str, Any, Hashable], Any] = {}

@@ -24,7 +24,10 @@ class Choices:
     peak_weight: float | None = None
     gates: frozenset[str] = frozenset()  # that factors pass, by the names of their source nodes
     clip_penalty: float | None = None
-    rounding: Literal["nearest", "compensated", "refitted"] = "nearest"
+    rounding: Rounding = "nearest"
+
+
+Rounding = Literal["nearest", "compensated", "refitted"]
 
 
 class Scope(Enum):

@@ -126,7 +126,7 @@ class Evaluator:
         if not known:
             some = [wanted(sample) for sample in picked(samples, _METER_SAMPLES, *Role)]
             meters = [Meter(x, [each[x] for each in some if x in each]) for x in tensors]
-            price = cost(program, recipe, module.options.target)
+            price = cost(program, recipe, built.form.kernels)
             known = self._results[choices, scope] = _Results(
                 meters, len({*outputs.values()}), price
             )

@@ -8,9 +8,8 @@ from functools import partial
 from npubridge.balance import STEPS, can_balance
 from npubridge.balance.neurons import gated_layers
 from npubridge.balance.structure import attentions
-from npubridge.ir.ops.linear import is_depthwise
 from npubridge.lowering.activations import gelu_as_cubic
-from npubridge.tune.choices import Choices, Scope
+from npubridge.tune.choices import Choices, Rounding, Scope
 from npubridge.tune.forms import is_long
 from npubridge.tune.proposal import Move, Position, Proposal
 from npubridge.tune.score import gate_cost
@@ -20,17 +19,15 @@ from npubridge.tune.widening import widen
 _GOOD_DB = {"int8": 25.0, "uint8": 25.0, "int16": 35.0}
 _NOISE_DB = 10.0  # below this, even a fast conversion equalizes
 _SAME_DB = 50.0  # a rewrite that agrees less with the float model has changed its result
+_ROUNDINGS = {
+    "compensated": "compensated rounding and bias correction",
+    "refitted": "refitting to earlier error",
+}
 _GATE_NAMES = {"sigmoid": "swish"}
 
 
 def _with_rewrites(choices: Choices, names: frozenset[str]) -> Choices:
     return replace(choices, form=replace(choices.form, rewrites=names))
-
-
-def _is_transformer(at: Position) -> bool:
-    """Its noise comes from norms and attention, so those go first."""
-    program = at.module.program
-    return can_balance(program) and not any(map(is_depthwise, program.ops()))
 
 
 def balance(at: Position, *, one_by_one: bool) -> Iterator[Proposal]:
@@ -157,18 +154,19 @@ def clip(at: Position, *, penalties: Sequence[float]) -> Iterator[Proposal]:
         yield Proposal("range clipping", options)
 
 
-def round_weights(at: Position, *, refit: bool) -> Iterator[Proposal]:
+def round_weights(at: Position, *, try_both: bool) -> Iterator[Proposal]:
     module = at.module
     if not module.kernels.quantized and module.kernels.precision != "dynamic":
         return
     # Widening tries its plans with fitted weights, so they may be fitted already.
-    is_fitted = at.best.rounding != "nearest"
-    other = replace(at.best, rounding="nearest" if is_fitted else "compensated")
-    name = "compensated rounding and bias correction"
-    yield Proposal(name, [other], Scope.TUNING, undoes=is_fitted, is_favoured=not is_fitted)
-    if refit or module.options.weight_bits < 8:
-        refitted = replace(at.best, rounding="refitted")
-        yield Proposal("refitting to earlier error", [refitted], Scope.TUNING)
+    first, is_fitted = at.usual_rounding, at.best.rounding != "nearest"
+    other = replace(at.best, rounding="nearest" if is_fitted else first)
+    yield Proposal(
+        _ROUNDINGS[first], [other], Scope.TUNING, undoes=is_fitted, is_favoured=not is_fitted
+    )
+    if try_both or module.options.weight_bits < 8:
+        second: Rounding = "compensated" if first == "refitted" else "refitted"
+        yield Proposal(_ROUNDINGS[second], [replace(at.best, rounding=second)], Scope.TUNING)
 
 
 def rescue(at: Position) -> Iterator[Proposal]:
@@ -178,11 +176,11 @@ def rescue(at: Position) -> Iterator[Proposal]:
 
 
 def _unless_transformer(move: Move) -> Move:
-    return lambda at: iter(()) if _is_transformer(at) else move(at)
+    return lambda at: iter(()) if at.is_transformer else move(at)
 
 
 def _searching(
-    peak_weights: Sequence[float], penalties: Sequence[float], refit: bool
+    peak_weights: Sequence[float], penalties: Sequence[float], try_both: bool
 ) -> list[tuple[Move, float]]:
     equalizing = partial(equalize, peak_weights=peak_weights)
     return [
@@ -191,16 +189,16 @@ def _searching(
         (cheapen_gelu, 0.5),
         (quantize_scores, 0.5),
         (scale_neurons, 0.5),
-        (lambda at: equalizing(at) if _is_transformer(at) else iter(()), 2),
+        (lambda at: equalizing(at) if at.is_transformer else iter(()), 2),
         (partial(clip, penalties=penalties), 1),
         (widen, 1),
-        (partial(round_weights, refit=refit), 4),
+        (partial(round_weights, try_both=try_both), 4),
     ]
 
 
 # Each move comes with its usual share of the time.
 EFFORTS: dict[str, list[tuple[Move, float]]] = {
     "fast": [(partial(balance, one_by_one=False), 3), (rescue, 2), (widen, 1)],
-    "balanced": _searching((30.0, 1.0, 3000.0), (3.0,), refit=True),
-    "best": _searching((30.0, 1.0, 300.0, 3000.0), (30.0, 10.0, 3.0, 1.0, 0.3), refit=True),
+    "balanced": _searching((30.0, 1.0, 3000.0), (3.0,), try_both=False),
+    "best": _searching((30.0, 1.0, 300.0, 3000.0), (30.0, 10.0, 3.0, 1.0, 0.3), try_both=True),
 }

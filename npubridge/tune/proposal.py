@@ -3,9 +3,11 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from npubridge.balance import can_balance
 from npubridge.interface.module import Module
+from npubridge.ir.ops.linear import is_depthwise
 from npubridge.tune.build import Builds
-from npubridge.tune.choices import Choices, Scope
+from npubridge.tune.choices import Choices, Rounding, Scope
 from npubridge.tune.evaluate import Evaluator
 from npubridge.tune.score import Objective, Score
 
@@ -34,6 +36,18 @@ class Position:
     effort: str
     best: Choices = field(default_factory=Choices)
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def is_transformer(self) -> bool:
+        """Its noise comes from norms and attention, so those go first."""
+        program = self.module.program
+        return can_balance(program) and not any(map(is_depthwise, program.ops()))
+
+    @property
+    def usual_rounding(self) -> Rounding:
+        """A transformer's layers are too wide for a regression on so few samples."""
+        is_narrow = self.module.kernels.quantized and not self.is_transformer
+        return "refitted" if is_narrow else "compensated"
 
     def score(self, scope: Scope, objective: Objective | None = None) -> Score:
         return self.evaluator.scores([self.best], scope, objective or self.objective)[0]

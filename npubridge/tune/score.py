@@ -8,7 +8,7 @@ from npubridge.ir.program import Program
 from npubridge.ir.tensor import QUANTIZED, Tensor
 from npubridge.quantize.graph import is_gate
 from npubridge.quantize.recipe import Recipe
-from npubridge.targets.kernels import FLOAT
+from npubridge.targets.kernels import FLOAT, Kernels
 from npubridge.targets.target import Target
 
 USABLE_DB = 20.0  # most tasks lose less than a point here
@@ -18,6 +18,7 @@ _SLOPES = ((15.0, 2.0), (USABLE_DB, 1.0), (35.0, 0.8), (60.0, 0.2))
 _PRICE_OF_DOUBLE_TIME = 15.0
 _SLOPE_BELOW_AIM, _SLOPE_BELOW_GOAL = 8.0, 1000.0  # the aim is the goal with its margin
 _DEPTHWISE_OVER_ADD = 1.5  # the time of a 1x1 depthwise op, over that of adding a constant
+_OFF_THE_NPU = 20  # the time of a trip to the CPU and back, over that of a cast on the NPU
 _LEAST_GAIN_DB = 0.2  # a smaller difference is a tie
 
 
@@ -72,13 +73,15 @@ def gate_cost(gate: Tensor, dtype: str, target: Target) -> float:
 
 
 def cost(
-    program: Program, recipe: Recipe, target: Target, inputs: list[str] | None = None
+    program: Program, recipe: Recipe, kernels: Kernels, inputs: list[str] | None = None
 ) -> float:
     """Of all signatures, or of the one with these inputs. Casts at the ports do not count."""
-    total, types = 1.0, recipe.types
+    total, types, target = 1.0, recipe.types, kernels.target
     for op in program.ops(inputs):
         dtype = types[op]
         total += target.cost(op, "int8" if op in recipe.formats and dtype == FLOAT else dtype)
+        if op.op != "pin" and not target.is_cpu and not kernels.runs_in(op, dtype):
+            total += _OFF_THE_NPU * cast_cost(op, target)
         if op.inputs[0] in recipe.factors and dtype in QUANTIZED and is_gate(op):
             total += gate_cost(op, dtype, target)
         if op.dtype == FLOAT and not (is_move(op) and op.inputs[0].op == "input"):

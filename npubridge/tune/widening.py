@@ -46,7 +46,7 @@ def widen(at: Position) -> Iterator[Proposal]:
         return
     progress.stage("Measuring each op's share of the error")
     ranked, narrow, start = _ranked(at, wide), at.best, at.score(Scope.TUNING, objective)
-    rounded = narrow if at.effort == "fast" else replace(narrow, rounding="compensated")
+    rounded = narrow if at.effort == "fast" else replace(narrow, rounding=at.usual_rounding)
     known, measured, tried = ranked[0], start, {ranked[0].raised}
     while len(tried) <= _MAX_CONFIRMED:
         # The last measurement corrects the estimates.

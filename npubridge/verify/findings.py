@@ -87,7 +87,7 @@ def findings(
         calibration_samples=len(samples),
         checked_samples=found.count if samples[1:] else 0,
         metric=found.metric,
-        estimated_cost=round(cost(form.program, outcome.recipe, options.target, names)),
+        estimated_cost=round(cost(form.program, outcome.recipe, form.kernels, names)),
         notes=(*report.notes, *module.notes, *outcome.notes, *_notes(found, len(samples), form)),
     )
     warnings = [*report.warnings, *source_warnings(form), *outcome.warnings]

@@ -48,8 +48,8 @@ def test_a_mixed_file_is_more_exact_than_int8_and_faster_than_int16():
         compiler = Compiler(get_target("ethos-u"))
         return compiler.compile(result.tflite, result.report, "out.tflite")[1].compiler.cycles
 
-    narrow_db, _ = converted()
-    mixed_db, mixed = converted(mixed_precision_db=narrow_db + 3)
+    narrow_db, narrow = converted()
+    mixed_db, mixed = converted(mixed_precision_db=narrow.report.outputs[0].snr_db + 3)
     assert mixed_db > narrow_db + 3
     assert cycles(mixed) < 0.85 * cycles(converted(precision="int16")[1])
 

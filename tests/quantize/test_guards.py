@@ -104,7 +104,7 @@ def test_a_blank_row_does_not_stop_a_norm_in_two_passes():
     net = Net()
     x = net.LayerNormalization(net.input(1, 8, 16), gain(net, 16), epsilon=1e-12)
     model = net.model(x)
-    sizes = np.float32([0, *np.geomspace(1, 20, 7)])[:, None]
+    sizes = np.float32([0, *np.geomspace(1, 30, 7)])[:, None]
     feeds = [{"x": feed["x"] * sizes} for feed in random_feeds(model, 40)]
     result = quantized(model, "apu", 15, feeds, io_dtype="float32")
     assert fired(result)["two_pass_norm"]
