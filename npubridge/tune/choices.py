@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Literal
 
+Rounding = Literal["nearest", "compensated", "refitted"]
+
 
 @dataclass(frozen=True)
 class FormChoices:
@@ -25,9 +27,6 @@ class Choices:
     gates: frozenset[str] = frozenset()  # that factors pass, by the names of their source nodes
     clip_penalty: float | None = None
     rounding: Rounding = "nearest"
-
-
-Rounding = Literal["nearest", "compensated", "refitted"]
 
 
 class Scope(Enum):
