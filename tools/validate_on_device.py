@@ -8,12 +8,13 @@ This file needs Python 3.7 or newer, numpy, and one of tflite-runtime and ai-edg
 from __future__ import annotations
 import argparse
 import ctypes
-import functools
 import importlib
+import inspect
 import io
 import json
 import math
 import os
+import pickle
 import platform
 import re
 import shutil
@@ -22,6 +23,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import weakref
 import zipfile
 import zlib
 from abc import ABC, abstractmethod
@@ -48,9 +50,6 @@ class SetupError(Exception):
 
 
 # text.py
-
-_REPORT_VERSION = 1
-
 
 def _format_decibels(value: float | None) -> str:
     return "-" if value is None else f"{value:.1f} dB"
@@ -108,9 +107,14 @@ def _format_latency(latency: dict[str, Any]) -> str:
     return f"Latency   {', '.join(times)} ({latency['runs']} runs, {latency['threads']} thread(s))"
 
 
-def format_report(report: dict[str, Any]) -> str:
+def _report_lines(report: dict[str, Any]) -> list[str]:
+    if "signatures" in report:
+        lines = [f"{report['status'].upper()}: {len(report['signatures'])} signatures"]
+        for key, part in report["signatures"].items():
+            lines += ["", f"Signature {key!r}", *_report_lines(part)]
+        return lines
     device = report["device"]
-    lines = [
+    return [
         f"{report['status'].upper()}: {report['model']}, {report['samples']} sample(s)",
         "",
         *_format_outputs(report["outputs"]),
@@ -122,6 +126,10 @@ def format_report(report: dict[str, Any]) -> str:
         "Runtime   {runtime}, numpy {numpy}, Python {python}".format(**device),
         *(f"Note      {note}" for note in report["notes"]),
     ]
+
+
+def format_report(report: dict[str, Any]) -> str:
+    lines = _report_lines(report)
     # Names come from the model, and a board's terminal may know only ASCII.
     text = "\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines)
     encoding = sys.stdout.encoding or "ascii"
@@ -131,7 +139,110 @@ def format_report(report: dict[str, Any]) -> str:
 def format_json(report: dict[str, Any]) -> str:
     # JSON has no infinity, so such an error becomes null.
     plain = json.loads(json.dumps(report), parse_constant=lambda _: None)
-    return json.dumps({"version": _REPORT_VERSION, **plain}, indent=2)
+    return json.dumps({"version": 2 if "signatures" in report else 1, **plain}, indent=2)
+
+
+# hexagon_worker.py
+
+def serve_qualcomm() -> None:
+    """Answer each request on standard input with an error or a result."""
+    import os
+    import pickle
+    import subprocess
+    import sys
+    import tempfile
+    from importlib import import_module
+    from pathlib import Path
+
+    chip, chip_number = "SM8650", "57"  # a Snapdragon 8 Gen 3, to LiteRT and to QNN
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    held: dict[Any, Any] = {}
+
+    def start() -> None:
+        qnn, runtime, _ = map(import_module, ("onnxruntime_qnn", "onnxruntime", "onnx"))
+        runtime.register_execution_provider_library(qnn.EP_NAME, qnn.get_library_path())
+
+    def keep(content: bytes) -> None:
+        held["file"] = content
+
+    def compile_file(content: bytes) -> Any:
+        libraries = import_module("onnxruntime_qnn").LIB_DIR_FULL_PATH
+        litert = Path(str(import_module("ai_edge_litert").__file__)).parent
+        with tempfile.TemporaryDirectory() as folder:
+            source, result = Path(folder, "model.tflite"), Path(folder, "compiled.tflite")
+            source.write_bytes(content)
+            flags = {"cmd": "apply", "model": source, "o": result, "soc_manufacturer": "Qualcomm"}
+            flags.update(soc_model=chip, libs=litert / "vendors/qualcomm/compiler")
+            finished = subprocess.run(
+                [litert / "tools/apply_plugin_main", *(f"--{k}={v}" for k, v in flags.items())],
+                env={**os.environ, "LD_LIBRARY_PATH": f"{libraries}:{litert}"},
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                errors="replace",
+            )
+            if finished.returncode:
+                lines = (finished.stderr + finished.stdout).splitlines()
+                errors = [
+                    line.rpartition("ERROR")[2].strip(" ]:") for line in lines if "ERROR" in line
+                ]
+                raise RuntimeError(" | ".join(errors[-3:]) or f"status {finished.returncode}")
+            keep(result.read_bytes())
+        return held["file"]
+
+    def load(index: int, options: bytes, inputs: Any, outputs: Any) -> None:
+        """An op's options say where in the file its QNN context lies."""
+        qnn, runtime, numpy = map(import_module, ("onnxruntime_qnn", "onnxruntime", "numpy"))
+        helper, place = (
+            import_module("onnx.helper"),
+            import_module("flatbuffers.flexbuffers").Loads(options),
+        )
+        node = helper.make_node(
+            "EPContext",
+            *([name for name, _, _ in side] for side in (inputs, outputs)),
+            name=place["name"],
+            domain="com.microsoft",
+            embed_mode=1,
+            ep_cache_context=held["file"][place["bytecode_offset"] :][: place["bytecode_size"]],
+            source=qnn.EP_NAME,
+            main_context=1,
+            partition_name=place["name"],
+        )
+
+        def port(name: str, dtype: str, shape: Any) -> Any:
+            kind = helper.np_dtype_to_tensor_dtype(numpy.dtype(dtype))
+            return helper.make_tensor_value_info(name, kind, shape)
+
+        ports = ([port(*each) for each in side] for side in (inputs, outputs))
+        wrapper = helper.make_model(
+            helper.make_graph([node], "partition", *ports),
+            opset_imports=[helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)],
+            ir_version=10,
+        )
+        settings = runtime.SessionOptions()
+        devices = [each for each in runtime.get_ep_devices() if each.ep_name == qnn.EP_NAME]
+        backend = {"backend_path": qnn.get_qnn_htp_path(), "soc_model": chip_number}
+        settings.add_provider_for_devices(devices[:1], backend)
+        held[index] = runtime.InferenceSession(wrapper.SerializeToString(), settings), inputs
+
+    def run(index: int, stored: list[bytes]) -> list[bytes]:
+        session, inputs = held[index]
+        feeds = {
+            name: import_module("numpy").frombuffer(content, dtype).reshape(shape)
+            for (name, dtype, shape), content in zip(inputs, stored)
+        }
+        return [result.tobytes() for result in session.run(None, feeds)]
+
+    actions: dict[str, Any] = {"start": start, "keep": keep, "compile": compile_file}
+    actions.update(load=load, run=run)
+    while sys.stdin.buffer.peek():  # type: ignore[union-attr]
+        action, *arguments = pickle.load(sys.stdin.buffer)
+        try:
+            answer = "", actions[action](*arguments)
+        except Exception as error:  # ONNX Runtime's errors share no narrower one.
+            answer = " ".join(str(error).split()) or repr(error), None
+        pickle.dump(answer, answers)
+        answers.flush()
 
 
 # model.py
@@ -250,6 +361,10 @@ class Model:
     def _read_graph(self) -> None:
         self._root = _Table(self.content, struct.unpack_from("<I", self.content)[0])
         self._graph = self._root.tables(2)[0]
+        self._entries = {table.text(2): table for table in self._root.tables(7)}
+        own = [key for key, table in self._entries.items() if table.scalar(4, "I") == 0]
+        # The keys of all entry points, and this subgraph's. A file may have none.
+        self.signatures, self.signature = list(self._entries) or [""], own[0] if own else ""
         self._buffers = self._root.tables(4)
         self._tensor_tables = self._graph.tables(0)
         self._operator_tables = self._graph.tables(3)
@@ -313,18 +428,20 @@ class Model:
         metadata: dict[str, Any] = {}
         if "npubridge" in entries:
             metadata = json.loads(self._buffer(entries["npubridge"]))
-        if metadata.get("version", 1) != 1:
+        if metadata.get("version", 1) not in (1, 2):
             raise SetupError(f"{self.label} is from a newer npubridge. Validate it with that one.")
+        if "signatures" in metadata:
+            metadata = metadata["signatures"].get(self.signature, {})
         self.sources = [[str(name) for name in names] for names in metadata.get("sources", [])]
         if len(self.sources) != len(self.operators):  # A compiler merged ops, and kept this.
             self.sources = [[] for _ in self.operators]
         return metadata
 
     def _read_ports(self, metadata: dict[str, Any]) -> None:
-        signatures = [s for s in self._root.tables(7) if s.scalar(4, "I") == 0]
+        signature = self._entries.get(self.signature)
 
         def ports(side: int, key: str) -> list[Port]:
-            entries = signatures[0].tables(side) if signatures else []
+            entries = signature.tables(side) if signature else []
             aliases = {entry.scalar(1, "I"): entry.text(0) for entry in entries}
             described = {port["name"]: port for port in metadata.get(key, [])}
             found = []
@@ -392,6 +509,42 @@ class Model:
                         if "float" in self.tensors[other].dtype:
                             pending.append(other)
         return step
+
+    def entry_point(self, key: str) -> Model:
+        """The file with this signature's subgraph as its main one, which every runtime can run."""
+        if key not in self.signatures:
+            raise SetupError(f"{self.label} has no signature {key!r}. It has {self.signatures}.")
+        if len(self.signatures) == 1:
+            return self
+        body, graphs, entry = bytearray(self.content), self._root.tables(2), self._entries[key]
+        number = entry.scalar(4, "I")
+        if number >= len(graphs):
+            raise SetupError(f"{self.label} is damaged: signature {key!r} has no subgraph.")
+
+        def put(link: int, target: int) -> None:
+            struct.pack_into("<I", body, link, target - link)
+
+        graph_list, entry_list = self._root.follow(2), self._root.follow(7)
+        put(graph_list + 4 + 4 * number, graphs[0].position)
+        put(graph_list + 4, graphs[number].position)
+        put(entry_list + 4, entry.position)
+        struct.pack_into("<I", body, entry_list, 1)
+        if number:
+            struct.pack_into("<I", body, entry.locate(4), 0)
+        if len(graphs) <= len(self._entries):  # Otherwise some are the bodies of loops.
+            struct.pack_into("<I", body, graph_list, 1)
+            self._keep_memory_plan(body, [len(graph.vector(0, "<u4")) for graph in graphs], number)
+        return Model(bytes(body), self.label)
+
+    def _keep_memory_plan(self, body: bytearray, counts: list[int], number: int) -> None:
+        """Vela's plan has a version, two counts, and an offset for each tensor of each subgraph."""
+        for entry in self._root.tables(6):
+            if entry.text(0) == "OfflineMemoryAllocation":
+                buffer = self._buffers[entry.scalar(1, "I")]
+                version, _, _, *offsets = buffer.vector(0, "u1").view("<i4").tolist()
+                own = offsets[sum(counts[:number]) :][: counts[number]]
+                words = [4 * (3 + len(own)), version, 1, len(own), *own]
+                struct.pack_into(f"<{len(words)}i", body, buffer.follow(0), *words)
 
     def with_plain_names(self) -> Model:
         """The model with its tensors called t0, t1 and so on."""
@@ -466,6 +619,12 @@ def release_of(version: str) -> tuple[int, ...]:
 
 def read_model(path: str) -> Model:
     return Model(Path(path).read_bytes(), path)
+
+
+def compiled_part(compiled: Model | None, model: Model) -> Model | None:
+    """A compiled file's entry point for the model's. Some compilers drop a lone signature."""
+    has_several = compiled and len(compiled.signatures) > 1
+    return compiled.entry_point(model.signature) if compiled and has_several else compiled
 
 
 def match_ports(model: Model, compiled: Model) -> tuple[list[int], list[int]]:
@@ -916,119 +1075,84 @@ def run_reference(model: Model, inputs: Sequence[np.ndarray]) -> list[np.ndarray
 # hexagon.py
 
 EMULATOR = "hexagon-emulator"
-QUALCOMM_PACKAGES = "onnxruntime-qnn==2.7.0 ai-edge-litert==2.2.0 onnx sympy"
-# A Snapdragon 8 Gen 3, by LiteRT's name and by QNN's number.
-_CHIP, _CHIP_NUMBER = "SM8650", "57"
+_DISPATCH_OP = "DISPATCH_OP"
 
 
-@functools.lru_cache(maxsize=None)
-def _qualcomm_modules() -> tuple[Any, Any, Any]:
-    try:
-        qnn, runtime, onnx = map(
-            importlib.import_module, ("onnxruntime_qnn", "onnxruntime", "onnx")
+class _Worker:
+    """Qualcomm's libraries need an older LiteRT, and print freely, so they get their own Python."""
+
+    def __init__(self) -> None:
+        python = os.environ.get("NPUBRIDGE_QUALCOMM_PYTHON") or sys.executable
+        program = f"from __future__ import annotations\n{inspect.getsource(serve_qualcomm)}"
+        pipe = subprocess.PIPE
+        self._process = subprocess.Popen(
+            [python, "-I", "-c", f"{program}\nserve_qualcomm()"],
+            stdin=pipe,
+            stdout=pipe,
+            stderr=subprocess.DEVNULL,
         )
-    except ImportError as error:
-        raise SetupError(
-            f"Qualcomm's emulator is not installed ({error}). It has a licence of its own. In a "
-            f"separate environment on x86-64 Linux, run `pip install {QUALCOMM_PACKAGES}`. Run the "
-            "bundle with that Python, or name it in NPUBRIDGE_QUALCOMM_PYTHON."
-        ) from error
-    runtime.set_default_logger_severity(4)
-    runtime.register_execution_provider_library(qnn.EP_NAME, qnn.get_library_path())
-    return qnn, runtime, onnx
-
-
-def _compile_for_hexagon(model: Model) -> Model:
-    libraries = _qualcomm_modules()[0].LIB_DIR_FULL_PATH
-    litert = Path(str(importlib.import_module("ai_edge_litert").__file__)).parent
-    with tempfile.TemporaryDirectory() as folder:
-        source, result = Path(folder, "model.tflite"), Path(folder, "compiled.tflite")
-        source.write_bytes(model.content)
-        flags = {"cmd": "apply", "model": source, "o": result, "soc_manufacturer": "Qualcomm"}
-        flags.update(soc_model=_CHIP, libs=litert / "vendors/qualcomm/compiler")
-        finished = subprocess.run(
-            [str(litert / "tools/apply_plugin_main"), *(f"--{k}={v}" for k, v in flags.items())],
-            env={**os.environ, "LD_LIBRARY_PATH": f"{libraries}:{litert}"},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            errors="replace",
+        weakref.finalize(self, self._process.communicate)  # The end of its input ends it.
+        self.ask(
+            "start",
+            failure=f"Qualcomm's emulator does not load in {python}",
+            advice="It has a licence of its own. In a separate environment on x86-64 Linux, run "
+            "`pip install onnxruntime-qnn==2.7.0 ai-edge-litert==2.2.0 onnx`, and set "
+            "NPUBRIDGE_QUALCOMM_PYTHON to that Python.",
         )
-        if finished.returncode:
-            errors = [line.strip() for line in finished.stdout.splitlines() if "ERROR" in line]
-            raise SetupError(
-                f"Qualcomm's compiler failed with status {finished.returncode} "
-                f"({' | '.join(errors[-3:])}). Convert the model for the target hexagon."
-            )
-        return Model(result.read_bytes(), model.label)
+
+    def ask(self, *request: object, failure: str, advice: str = "") -> Any:
+        process = self._process
+        assert process.stdin
+        assert process.stdout
+        try:
+            pickle.dump(request, process.stdin)
+            process.stdin.flush()
+            error, answer = pickle.load(process.stdout)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            error, answer = "its process ended", None
+        if error:
+            raise SetupError(f"{failure} ({error}). {advice}".strip())
+        return answer
 
 
 class _Partition:
-    """One compiled op. Its options say where in the file its QNN context lies."""
-
-    def __init__(self, model: Model, index: int) -> None:
-        qnn, runtime, onnx = _qualcomm_modules()
-        op, helper = model.operators[index], onnx.helper
-        place = importlib.import_module("flatbuffers.flexbuffers").Loads(model.options_of(index))
-
-        def port(tensor: Tensor) -> Any:
-            kind = helper.np_dtype_to_tensor_dtype(np.dtype(tensor.dtype))
+    def __init__(self, worker: _Worker, model: Model, index: int) -> None:
+        def described(tensor: Tensor) -> tuple[str, str, tuple[int, ...]]:
             name = re.sub(r"[^0-9A-Za-z_]", "_", tensor.name)  # as the plugin writes it
-            return helper.make_tensor_value_info(name, kind, tensor.shape or (1,))
+            return name, tensor.dtype, tensor.shape or (1,)
 
+        op = model.operators[index]
+        self._worker, self._index = worker, index
         self._results = [model.tensors[i] for i in op.outputs]
-        inputs = [port(model.tensors[i]) for i in op.inputs]
-        outputs = [port(tensor) for tensor in self._results]
-        self._names = [each.name for each in inputs]
-        start = place["bytecode_offset"]
-        node = helper.make_node(
-            "EPContext",
-            self._names,
-            [each.name for each in outputs],
-            name=place["name"],
-            domain="com.microsoft",
-            embed_mode=1,
-            ep_cache_context=model.content[start : start + place["bytecode_size"]],
-            source=qnn.EP_NAME,
-            main_context=1,
-            partition_name=place["name"],
-        )
-        wrapper = helper.make_model(
-            helper.make_graph([node], "partition", inputs, outputs),
-            opset_imports=[helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)],
-            ir_version=10,
-        )
-        options = runtime.SessionOptions()
-        options.intra_op_num_threads = 1
-        devices = [each for each in runtime.get_ep_devices() if each.ep_name == qnn.EP_NAME]
-        settings = {"backend_path": qnn.get_qnn_htp_path(), "soc_model": _CHIP_NUMBER}
-        try:
-            options.add_provider_for_devices(devices[:1], settings)
-            self._session = runtime.InferenceSession(wrapper.SerializeToString(), options)
-        except Exception as error:  # ONNX Runtime's errors share no narrower one.
-            raise SetupError(f"the emulator cannot load the model ({error}).") from error
+        ports = ([described(model.tensors[i]) for i in side] for side in (op.inputs, op.outputs))
+        failure = "the emulator cannot load the model"
+        advice = "It emulates an SM8650, so leave out a file that was compiled for another chip."
+        worker.ask("load", index, model.options_of(index), *ports, failure=failure, advice=advice)
 
     def run(self, feeds: Sequence[np.ndarray]) -> list[np.ndarray]:
-        try:
-            results = self._session.run(None, dict(zip(self._names, map(np.atleast_1d, feeds))))
-        except Exception as error:
-            raise SetupError(f"the emulator fails to run the model ({error}).") from error
-        return [value.reshape(tensor.shape) for value, tensor in zip(results, self._results)]
+        stored = [feed.tobytes() for feed in feeds]
+        results = self._worker.ask("run", self._index, stored, failure="the emulator failed")
+        return [np.frombuffer(b, t.dtype).reshape(t.shape) for b, t in zip(results, self._results)]
 
 
 class EmulatorSession(Session):
     """The partitions run in the emulator, and the ops between them on LiteRT's kernels."""
 
     def __init__(self, model: Model) -> None:
-        compiled = model
-        if not model.custom_ops:
+        worker, compiled = _Worker(), model
+        if _DISPATCH_OP in model.custom_ops:
+            worker.ask("keep", model.content, failure="the emulator cannot read the model")
+        else:
             # The plugin makes "a:0" and "a_0" one name, and fails if both are outputs.
             model = model.with_plain_names()
-            compiled = _compile_for_hexagon(model)
+            failure, advice = "Qualcomm's compiler failed", "Convert the model for hexagon."
+            content = worker.ask("compile", model.content, failure=failure, advice=advice)
+            compiled = Model(content, model.label)
         self._model, self._compiled = model, compiled
         self._steps: list[tuple[_Partition | Session, Sequence[int], Sequence[int]]] = []
         for index, op in enumerate(compiled.operators):
-            if op.code == CUSTOM:
-                self._steps.append((_Partition(compiled, index), op.inputs, op.outputs))
+            if op.custom_name == _DISPATCH_OP:
+                self._steps.append((_Partition(worker, compiled, index), op.inputs, op.outputs))
                 continue
             known = {port.tensor.index for port in compiled.inputs}
             known.update(i for _, _, outputs in self._steps for i in outputs)
@@ -1047,7 +1171,9 @@ class EmulatorSession(Session):
         model, compiled = self._model, self._compiled
         left = [step for step, _, _ in self._steps if isinstance(step, InterpreterSession)]
         kept = {
-            compiled.tensors[op.outputs[0]].name for op in compiled.operators if op.code != CUSTOM
+            compiled.tensors[op.outputs[0]].name
+            for op in compiled.operators
+            if op.custom_name != _DISPATCH_OP
         }
         delegated = {
             index
@@ -1068,8 +1194,12 @@ class EmulatorSession(Session):
 _FLOAT_STEP = 2.0**-10
 # Some kernels give infinity where others stop at the largest float, as in an attention mask.
 AS_GOOD_AS_INFINITE = 1e38
+# An NPU's 16-bit kernels are not exact to a step, and it rounds floats to float16 after each op.
+# In Qualcomm's emulator, sound int16 ops were up to 320 steps off, and faulty ones over 2,000.
+_NPU_INT16_STEPS, _NPU_FLOAT_STEPS = 128, 4
 _NUDGED_RUNS = 4
 _NUDGED_SHARE = 0.02
+_SHARE_OF_SPREAD = 0.7
 
 
 @dataclass(frozen=True)
@@ -1219,10 +1349,25 @@ def spread_of(tensor: Tensor, step: float, expected: np.ndarray) -> float:
 
 def tolerance_for(tensor: Tensor, rounding: Drift, spread: float) -> Drift:
     # The margin shrinks on noisy outputs, where it would let a constant pass.
-    rms = min(3 * rounding.rms_steps, max(1.5 * rounding.rms_steps, 0.7 * spread))
+    rms = min(3 * rounding.rms_steps, max(1.5 * rounding.rms_steps, _SHARE_OF_SPREAD * spread))
     if is_label(tensor):
         return Drift(math.ceil(rounding.max_steps), rms)
     return Drift(max(4 * rounding.max_steps, 4.0), max(rms, 1.0))
+
+
+def npu_leeway(model: Model, tensor: Tensor) -> int:
+    """How many times the CPU's tolerance an NPU gets for a tensor."""
+    step = model.step(tensor)
+    if not step:
+        return 1 if is_label(tensor) else _NPU_FLOAT_STEPS
+    is_wide = any(other.dtype == "int16" and other.scale == step for other in model.tensors)
+    return _NPU_INT16_STEPS if is_wide else 1
+
+
+def widened(tolerance: Drift, factor: int, spread: float) -> Drift:
+    """A multiple of the tolerance, short of letting a constant pass."""
+    rms = max(tolerance.rms_steps, min(factor * tolerance.rms_steps, _SHARE_OF_SPREAD * spread))
+    return Drift(factor * tolerance.max_steps, rms)
 
 
 def is_within(drift: Drift, tolerance: Drift) -> bool:
@@ -1299,12 +1444,12 @@ def op_errors(
 
 # suite.py
 
-BUNDLE_VERSION = 1
+BUNDLE_VERSION = 2  # A bundle of a file with one signature keeps version 1.
 
 
 @dataclass
 class Suite:
-    """What one validation needs. A bundle is this, stored."""
+    """What the validation of one signature needs."""
 
     model: Model
     inputs: list[np.ndarray]
@@ -1331,11 +1476,12 @@ def read_loose(model: Model, path: str) -> Suite:
         arrays = {name[: -len(".npy")]: _load_array(b) for name, b in _read_members(path).items()}
     except Exception as error:  # zipfile, zlib and numpy share no narrower one.
         raise SetupError(f"cannot read {path} as an .npz of numeric arrays ({error}).") from error
-    ports = model.inputs + model.outputs
+    input_names = [port.name for port in model.inputs]
+    # A state may have one name on both sides. Its expected values then go by that name and "_out".
+    results = [replace(p, name=p.name + "_out" * (p.name in input_names)) for p in model.outputs]
+    ports, output_names = model.inputs + results, [port.name for port in results]
     names = {port.tensor.name: port.name for port in ports}
     arrays = {names.get(name, name): array for name, array in arrays.items()}
-    input_names = [port.name for port in model.inputs]
-    output_names = [port.name for port in model.outputs]
     state = [model.inputs[place] for place in model.state]
     needed = [port.name for port in model.inputs if port not in state]
     if set(arrays) - {port.name for port in state} not in ({*needed}, {*needed, *output_names}):
@@ -1354,16 +1500,29 @@ def read_loose(model: Model, path: str) -> Suite:
     return Suite(model, [stacks[name] for name in input_names], expected)
 
 
-def read_bundle(path: str) -> Suite:
+def read_bundle(path: str) -> list[Suite]:
     try:
         members = _read_members(path)
         manifest = json.loads(members["manifest.json"])
-        if manifest["version"] != BUNDLE_VERSION:
+        if manifest["version"] not in range(1, BUNDLE_VERSION + 1):
             raise SetupError(
                 f"{path} has bundle format {manifest['version']!r}, and this runner reads "
-                f"{BUNDLE_VERSION}. Run the bundle itself with python3, or upgrade npubridge."
+                f"up to {BUNDLE_VERSION}. Run the bundle itself with python3, or upgrade npubridge."
             )
-        return _unpack(manifest, members)
+        model = Model(members["model.tflite"], "the bundled model")
+        compiled = (
+            Model(members["compiled.tflite"], "the compiled model")
+            if manifest["compiled"]
+            else None
+        )
+        if manifest["version"] == 1:
+            return [replace(_unpack(model, manifest, members, ""), compiled=compiled)]
+        if not manifest["signatures"]:
+            raise ValueError("it has no signature")
+        return [
+            with_compiled(_unpack(model.entry_point(key), part, members, f"{number}/"), compiled)
+            for number, (key, part) in enumerate(manifest["signatures"].items())
+        ]
     except (SetupError, FileNotFoundError, PermissionError):
         raise
     except Exception as error:
@@ -1373,11 +1532,17 @@ def read_bundle(path: str) -> Suite:
         ) from error
 
 
-def _unpack(manifest: dict[str, Any], members: dict[str, bytes]) -> Suite:
-    model = Model(members["model.tflite"], "the bundled model")
+def with_compiled(suite: Suite, compiled: Model | None) -> Suite:
+    return replace(suite, compiled=compiled_part(compiled, suite.model))
 
+
+def _unpack(
+    model: Model, manifest: dict[str, Any], members: dict[str, bytes], prefix: str
+) -> Suite:
     def stacks(folder: str, ports: list[Port], dtype: str = "") -> list[np.ndarray]:
-        arrays = [_load_array(members[f"{folder}/{index}.npy"]) for index in range(len(ports))]
+        arrays = [
+            _load_array(members[f"{prefix}{folder}/{index}.npy"]) for index in range(len(ports))
+        ]
         for port, array in zip(ports, arrays):
             fits = len(array) == manifest["samples"] > 0 and array.shape[1:] == port.tensor.shape
             if not fits or array.dtype != (dtype or port.tensor.dtype):
@@ -1397,7 +1562,6 @@ def _unpack(manifest: dict[str, Any], members: dict[str, bytes]) -> Suite:
         rounding,
         checksums,
         stacks("float", model.outputs, "float32") if manifest["float"] else None,
-        Model(members["compiled.tflite"], "the compiled model") if manifest["compiled"] else None,
     )
 
 
@@ -1557,11 +1721,14 @@ class Validation:
         ]
         fixed = self._arguments.tolerance
         self._tolerances = [
-            tolerance_for(port.tensor, drift, spread)
+            widened(tolerance_for(port.tensor, drift, spread), self._leeway(port.tensor), spread)
             if fixed is None or is_label(port.tensor)
             else Drift(fixed, fixed)
             for port, drift, spread in zip(model.outputs, rounding, self._spreads)
         ]
+
+    def _leeway(self, tensor: Tensor) -> int:
+        return npu_leeway(self._model, tensor) if self._is_vendors else 1
 
     def _compare(self, index: int, actual: np.ndarray) -> dict[str, Any]:
         port, expected = self._model.outputs[index], self._expected[index]
@@ -1657,23 +1824,25 @@ class Validation:
             key=lambda s: max(self._miss(i, s, stack[s]) for i, stack in enumerate(actual)),
         )
         feeds = [stack[sample] for stack in with_state(model, self._suite.inputs, actual)]
-        largest = 0.0
+        largest, widest = 0.0, limit
         try:
             judge = self._choose_judge(sample)
             kernels = "reference" if judge.kind == "reference" else "optimized CPU"
-            standard = f"the {kernels} kernel given the same inputs (tolerance {limit:g})"
+            standard = f"the {kernels} kernel given the same inputs"
             if judge.kind != "reference" and tested is model and self._delegated == set():
                 return unavailable(
                     "this runtime's reference kernels cannot run the model correctly"
                 )
             for op, tensor, error in op_errors(model, tested, self._open, judge, feeds):
-                if error > (0 if is_label(tensor) else limit):
+                allowed = 0 if is_label(tensor) else limit * self._leeway(tensor)
+                if error > allowed:
                     reason = f"on sample {sample} it is {error:.4g} step(s) from {standard}"
-                    return self._diverged(op, tensor.index, reason)
-                largest = max(largest, error)
+                    return self._diverged(op, tensor.index, f"{reason} (tolerance {allowed:g})")
+                largest, widest = max(largest, error), max(widest, allowed)
         except SetupError as error:
             return unavailable(str(error).rstrip("."))
         reason = f"on sample {sample} each is within {largest:.3g} step(s) of {standard}"
+        reason += f" (tolerance {widest:g})"
         if not outputs_pass:
             reason += (
                 ". So small errors add up, or the fault lies in a fusion that the delegate "
@@ -1746,6 +1915,7 @@ def make_parser(prog: str | None = None, bundle: str | None = None) -> argparse.
         default=[],
         help="passed to an external delegate; repeatable",
     )
+    add("--signature", metavar="NAME", help="check only this entry point of the file")
     add("--compiled", metavar="TFLITE", help="run this vendor-compiled file of the model")
     add(
         "--tolerance",
@@ -1768,19 +1938,40 @@ def make_parser(prog: str | None = None, bundle: str | None = None) -> argparse.
     return parser
 
 
-def read_suite(arguments: argparse.Namespace) -> Suite:
+def read_suites(arguments: argparse.Namespace) -> list[Suite]:
+    key = arguments.signature
     if arguments.arrays is None:
-        return read_bundle(arguments.file)
-    return read_loose(read_model(arguments.file), arguments.arrays)
+        suites = read_bundle(arguments.file)
+        keys = [suite.model.signature for suite in suites]
+        if key is not None and key not in keys:
+            raise SetupError(f"the bundle has no signature {key!r}. It has {keys}.")
+        return [suite for suite in suites if key in (None, suite.model.signature)]
+    model = read_model(arguments.file)
+    if key is None and len(model.signatures) > 1:
+        raise SetupError(
+            f"{model.label} has the signatures {model.signatures}. Say with --signature which one "
+            "the arrays are for."
+        )
+    return [read_loose(model if key is None else model.entry_point(key), arguments.arrays)]
 
 
-def validate(arguments: argparse.Namespace, load: Callable[[argparse.Namespace], Suite]) -> int:
+def _report_on(suites: list[Suite], arguments: argparse.Namespace) -> dict[str, Any]:
+    if arguments.compiled:
+        compiled = read_model(arguments.compiled)
+        suites = [with_compiled(suite, compiled) for suite in suites]
+    parts = {suite.model.signature: Validation(suite, arguments).report() for suite in suites}
+    if len(parts) == 1:
+        return parts.popitem()[1]
+    has_passed = all(part["status"] == "passed" for part in parts.values())
+    return {"status": "passed" if has_passed else "mismatch", "signatures": parts}
+
+
+def validate(
+    arguments: argparse.Namespace, load: Callable[[argparse.Namespace], list[Suite]]
+) -> int:
     """Print the report, and return the exit status."""
     try:
-        suite = load(arguments)
-        if arguments.compiled:
-            suite = replace(suite, compiled=read_model(arguments.compiled))
-        report = Validation(suite, arguments).report()
+        report = _report_on(load(arguments), arguments)
     except (SetupError, OSError, MemoryError) as error:
         message = str(error) or "out of memory. Use fewer samples."
         print(f"cannot validate: {message}", file=sys.stderr)
@@ -1801,7 +1992,7 @@ def validate(arguments: argparse.Namespace, load: Callable[[argparse.Namespace],
 def main(arguments: Sequence[str] | None = None) -> int:
     container = Path(__file__).parent  # A file, if this is the __main__.py of a bundle.
     parser = make_parser(bundle=str(container) if container.is_file() else None)
-    return validate(parser.parse_intermixed_args(arguments), read_suite)
+    return validate(parser.parse_intermixed_args(arguments), read_suites)
 
 
 if __name__ == "__main__":

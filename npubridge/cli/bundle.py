@@ -19,6 +19,7 @@ from npubridge.errors import ConversionError
 from npubridge.files import write_atomically
 
 if TYPE_CHECKING:
+    from npubridge.validation.runner.model import Model
     from npubridge.validation.runner.suite import Suite
 
 
@@ -41,6 +42,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--compiled", metavar="TFLITE", help="the model's vendor-compiled file, run in its place"
     )
+    parser.add_argument("--signature", metavar="NAME", help="use only this entry point of the file")
 
 
 def add_sample_options(
@@ -49,7 +51,8 @@ def add_sample_options(
     add = parser.add_argument_group("samples").add_argument
     add(
         "--samples",
-        metavar="PATH",
+        metavar="[SIGNATURE=]PATH",
+        action="append",
         required=required,
         help='the source model\'s inputs: .npy, .npz, a folder of images, or "random"',
     )
@@ -62,7 +65,7 @@ def add_sample_options(
     add("--mean", metavar="R,G,B", type=numbers, help="subtracted from the pixels of images")
     add("--std", metavar="R,G,B", type=numbers, help="divides the pixels of images")
     add("--bgr", action="store_true", help="feed images as blue, green, red")
-    parser.set_defaults(default_count=default_count, source=None, constant=[])
+    parser.set_defaults(default_count=default_count, source=None, constant=[], plugin=[])
 
 
 def add_source_options(parser: argparse.ArgumentParser) -> None:
@@ -75,32 +78,70 @@ def add_source_options(parser: argparse.ArgumentParser) -> None:
 
 def given_files(arguments: argparse.Namespace) -> list[str | Path | None]:
     """The paths that the model, sample and source options read."""
-    named = (arguments.file, arguments.samples, arguments.compiled, arguments.source)
+    samples = [path for each in arguments.samples or () for path in (each, each.partition("=")[2])]
+    named = (arguments.file, *filter(None, samples), arguments.compiled, arguments.source)
     return [*named, *arguments.plugin, *constant_files(arguments)]
 
 
-def suite_from(arguments: argparse.Namespace) -> "Suite":
+def suites_from(arguments: argparse.Namespace) -> tuple["Model", "Model | None", list["Suite"]]:
+    """The file, its compiled form, and a suite for each signature that is to be checked."""
     from npubridge.validation.bundle import make_suite
+    from npubridge.validation.runner.errors import SetupError
+    from npubridge.validation.runner.model import read_model
 
     if arguments.count is not None and arguments.count < 1:
         raise ConversionError("--count must be 1 or more.")
     if arguments.source:
         load_plugins(arguments)
-    suite, warnings = make_suite(
-        arguments.file,
-        arguments.samples,
-        count=arguments.count,
-        default_count=arguments.default_count,
-        mean=arguments.mean,
-        std=arguments.std,
-        bgr=arguments.bgr,
-        compiled_path=arguments.compiled,
-        source_path=arguments.source,
-        constants=constants_of(arguments),
-    )
-    for warning in warnings:
-        print(f"npubridge: warning: {warning}", file=sys.stderr)
-    return suite
+    try:
+        model = read_model(arguments.file)
+        compiled = read_model(arguments.compiled) if arguments.compiled else None
+        keys = model.signatures if arguments.signature is None else [arguments.signature]
+        parts = {key: model.entry_point(key) for key in keys}
+    except SetupError as error:
+        raise ConversionError(str(error)) from error
+    suites = []
+    for key, samples in _samples_by_signature(arguments.samples, model.signatures, keys).items():
+        where = f"signature {key!r}: " * (len(model.signatures) > 1)
+        try:
+            suite, warnings = make_suite(
+                parts[key],
+                samples,
+                count=arguments.count,
+                default_count=arguments.default_count,
+                mean=arguments.mean,
+                std=arguments.std,
+                bgr=arguments.bgr,
+                compiled=compiled,
+                source_path=arguments.source,
+                constants=constants_of(arguments),
+            )
+        except ConversionError as error:
+            raise ConversionError(f"{where}{error}") from error
+        suites.append(suite)
+        for warning in warnings:
+            print(f"npubridge: warning: {where}{warning}", file=sys.stderr)
+    return model, compiled, suites
+
+
+def _samples_by_signature(entries: list[str], known: list[str], keys: list[str]) -> dict[str, str]:
+    """Each entry is NAME=PATH, or a path for all signatures that have none of their own."""
+    own, shared = {}, None
+    for entry in entries:
+        key, equals, path = entry.partition("=")
+        if equals and key in known:
+            own[key] = path
+        elif equals and len(known) > 1 and not Path(entry).exists():
+            raise ConversionError(f"--samples names the signature {key!r}. The file has {known}.")
+        else:
+            shared = entry
+    found = {key: given for key in keys if (given := own.get(key, shared)) is not None}
+    if lacking := [key for key in keys if key not in found]:
+        raise ConversionError(
+            f"there are no samples for {lacking}. Give --samples {lacking[0]}=PATH, or choose one "
+            "entry point with --signature."
+        )
+    return found
 
 
 def _run(arguments: argparse.Namespace) -> int:
@@ -108,9 +149,11 @@ def _run(arguments: argparse.Namespace) -> int:
 
     output = Path(arguments.output)
     require_distinct(given_files(arguments), [output])
-    suite = suite_from(arguments)
-    content = pack(suite)
+    model, compiled, suites = suites_from(arguments)
+    content = pack(model, compiled, suites)
     write_atomically(output, content)
-    print(f"Wrote {output}: {len(suite.inputs[0])} sample(s), {len(content) / 1e6:.2f} MB.")
+    count = sum(len(suite.inputs[0]) for suite in suites)
+    spread = f" for {len(suites)} signatures" * (len(suites) > 1)
+    print(f"Wrote {output}: {count} sample(s){spread}, {len(content) / 1e6:.2f} MB.")
     print(f"On the device, run: python3 {shlex.quote(output.name)}")
     return 0

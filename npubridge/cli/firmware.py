@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from npubridge.cli.arguments import require_distinct
-from npubridge.cli.bundle import add_model_options, add_sample_options, suite_from
+from npubridge.cli.bundle import add_model_options, add_sample_options, given_files, suites_from
 from npubridge.errors import ConversionError
 from npubridge.files import write_atomically
 
@@ -35,11 +35,15 @@ def _run(arguments: argparse.Namespace) -> int:
     check_name(arguments.name)
     if folder.exists() and not folder.is_dir():
         raise ConversionError(f"cannot write into {folder}: it is not a folder.")
-    suite = suite_from(arguments)
+    model, _, (suite, *others) = suites_from(arguments)
+    if others:
+        raise ConversionError(
+            f"{arguments.file} has the signatures {model.signatures}, and TFLite Micro runs one. "
+            "Choose it with --signature, and give each its own --name to have several."
+        )
     firmware = make_firmware(suite, arguments.name)
     folder.mkdir(parents=True, exist_ok=True)
-    given = (arguments.file, arguments.samples, arguments.compiled)
-    require_distinct(given, [folder / name for name in firmware.files])
+    require_distinct(given_files(arguments), [folder / name for name in firmware.files])
     for name, text in firmware.files.items():
         write_atomically(folder / name, text.encode())
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from npubridge.cli.arguments import require_distinct
-from npubridge.cli.bundle import add_sample_options, add_source_options, given_files, suite_from
+from npubridge.cli.bundle import add_sample_options, add_source_options, given_files, suites_from
 from npubridge.errors import ConversionError
 
 if TYPE_CHECKING:
@@ -38,17 +38,17 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     if arguments.samples is not None:
         if arguments.arrays is not None:
             parser.error("give either NPZ or --samples")
-        return runner.validate(arguments, _make_suite)
+        return runner.validate(arguments, _make_suites)
     for option in ("count", "mean", "std", "bgr", "source", "constant"):
         if getattr(arguments, option) != parser.get_default(option):
             parser.error(f"--{option} needs --samples")
-    return runner.validate(arguments, runner.read_suite)
+    return runner.validate(arguments, runner.read_suites)
 
 
-def _make_suite(arguments: argparse.Namespace) -> "Suite":
+def _make_suites(arguments: argparse.Namespace) -> list["Suite"]:
     from npubridge.validation.runner.errors import SetupError
 
     try:
-        return suite_from(arguments)
+        return suites_from(arguments)[2]
     except ConversionError as error:  # So that --json reports it.
         raise SetupError(str(error)) from error

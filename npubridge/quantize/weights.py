@@ -9,8 +9,8 @@ from npubridge.ir.ops.spatial import windows
 from npubridge.ir.tensor import QUANTIZED, Array, Interval, Quant, Tensor, constant
 from npubridge.quantize.recipe import Format, Recipe, Weights
 
-# Half of what the bias type holds; the sum of products needs the rest.
-_BIAS_LIMITS = {"int32": 2.0**30, "int64": 2.0**38}
+# Half of what int32 holds; the sum of products needs the rest. NPUs narrow an int64 bias too.
+_BIAS_LIMIT = 2.0**30
 _SMALLEST_SCALE = 1e-12
 _LARGEST = 1e38
 _SMALLEST_BLOCK_SCALE = 2.0**-14  # of float16
@@ -75,7 +75,7 @@ def bias_type(x: Quant) -> str:
 
 
 def _smallest_scales(bias: Array, x: Quant, y: Quant) -> Array:
-    by_bias = np.abs(bias) / _BIAS_LIMITS[bias_type(x)]
+    by_bias = np.abs(bias) / _BIAS_LIMIT
     return np.asarray(np.maximum(by_bias, y.scale * 2.0**-30) / x.scale)
 
 
@@ -192,7 +192,7 @@ def constants_of(
     """The weight and bias tensors of the file."""
     scales, dtype = weights.scales, bias_type(x)
     bias_scales = np.float32(x.scale) * scales
-    limit = 2 * _BIAS_LIMITS[dtype] - 1
+    limit = 2 * _BIAS_LIMIT - 1
     quantized = np.clip(np.rint(weights.bias.astype(np.float64) / bias_scales), -limit, limit)
     bias = constant(quantized.astype(dtype), Quant(dtype, float(bias_scales[0])))
     if len(scales) > 1:

@@ -16,7 +16,7 @@ from npubridge.samples.shapes import glimpses
 from npubridge.validation.ports import source_spec
 from npubridge.validation.runner.errors import SetupError
 from npubridge.validation.runner.interpreter import run_reference
-from npubridge.validation.runner.model import Model, Port, match_ports, read_model
+from npubridge.validation.runner.model import Model, Port, compiled_part, match_ports
 from npubridge.validation.runner.samples import encode, initial_state, to_steps, with_state
 from npubridge.validation.runner.suite import BUNDLE_VERSION, Suite
 from npubridge.validation.runner.tolerances import measure_rounding
@@ -29,7 +29,7 @@ _SUSPICIOUS_CLIPPING = 0.25
 
 
 def make_suite(
-    model_path: str,
+    model: Model,
     samples: str,
     *,
     count: int | None,
@@ -37,7 +37,7 @@ def make_suite(
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
     bgr: bool = False,
-    compiled_path: str | None = None,
+    compiled: Model | None = None,
     source_path: str | None = None,
     constants: Mapping[str, Any] | None = None,
 ) -> tuple[Suite, list[str]]:
@@ -46,9 +46,7 @@ def make_suite(
     Without a count, a streaming model runs its whole sequence, and others `default_count` samples.
     """
     try:
-        model = read_model(model_path)
-        compiled = read_model(compiled_path) if compiled_path else None
-        if compiled:
+        if compiled := compiled_part(compiled, model):
             match_ports(model, compiled)
         named = glimpses(
             samples, [p.name for i, p in enumerate(model.inputs) if i not in model.state]
@@ -57,7 +55,7 @@ def make_suite(
         given = [p for i, p in enumerate(model.inputs) if i not in model.state or p.name in named]
         unused = [name for name in named if name not in [port.name for port in given]]
         if not given:
-            raise ConversionError(f"every input of {model_path} is state. Give its first value.")
+            raise ConversionError(f"every input of {model.label} is state. Give its first value.")
         if mean is None and std is None:
             mean, std = given[0].mean, given[0].std
         if count is None and not model.state:
@@ -93,29 +91,38 @@ def make_suite(
     return suite, warnings
 
 
-def pack(suite: Suite) -> bytes:
-    """The bundle's bytes. Equal suites give equal bytes."""
+def pack(model: Model, compiled: Model | None, suites: Sequence[Suite]) -> bytes:
+    """The whole files, and a suite for some of their signatures. Equal ones give equal bytes."""
+    is_plain = len(model.signatures) == 1
+    parts = {
+        suite.model.signature: {
+            "samples": len(suite.inputs[0]),
+            "rounding": [asdict(drift) for drift in suite.rounding or []],
+            "checksums": suite.checksums,
+            "float": suite.floats is not None,
+        }
+        for suite in suites
+    }
     manifest = {
-        "version": BUNDLE_VERSION,
-        "samples": len(suite.inputs[0]),
-        "rounding": [asdict(drift) for drift in suite.rounding or []],
-        "checksums": suite.checksums,
-        "float": suite.floats is not None,
-        "compiled": suite.compiled is not None,
+        "version": 1 if is_plain else BUNDLE_VERSION,
+        **(parts[model.signature] if is_plain else {"signatures": parts}),
+        "compiled": compiled is not None,
     }
     members = {
         "__main__.py": standalone_script().encode(),
         "manifest.json": json.dumps(manifest).encode(),
-        "model.tflite": suite.model.content,
+        "model.tflite": model.content,
     }
-    if suite.compiled:
-        members["compiled.tflite"] = suite.compiled.content
-    folders = {"inputs": suite.inputs, "expected": suite.expected, "float": suite.floats}
-    for folder, stacks in folders.items():
-        for index, stack in enumerate(stacks or []):
-            buffer = io.BytesIO()
-            np.save(buffer, stack, allow_pickle=False)
-            members[f"{folder}/{index}.npy"] = buffer.getvalue()
+    if compiled:
+        members["compiled.tflite"] = compiled.content
+    for number, suite in enumerate(suites):
+        prefix = "" if is_plain else f"{number}/"
+        folders = {"inputs": suite.inputs, "expected": suite.expected, "float": suite.floats}
+        for folder, stacks in folders.items():
+            for index, stack in enumerate(stacks or []):
+                buffer = io.BytesIO()
+                np.save(buffer, stack, allow_pickle=False)
+                members[f"{prefix}{folder}/{index}.npy"] = buffer.getvalue()
     file = io.BytesIO()
     file.write(_PREAMBLE)
     with zipfile.ZipFile(file, "w") as archive:

@@ -43,9 +43,9 @@ def test_todays_script_opens_a_version_1_bundle_on_every_board(python, on_device
 
 
 def test_a_newer_bundle_is_refused(case, repack, validate):
-    status, report = validate(repack(case.bundle, {"manifest.json": '{"version": 2}'}))
+    status, report = validate(repack(case.bundle, {"manifest.json": '{"version": 3}'}))
     assert status == SETUP_FAILED
-    assert "bundle format 2" in report["error"]
+    assert "bundle format 3" in report["error"]
 
 
 def test_mutated_bundles_are_refused_or_intact(validate, tmp_path):

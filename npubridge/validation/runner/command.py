@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import argparse
 import sys
-from dataclasses import replace
 from pathlib import Path
-from typing import Callable, Sequence
+from typing import Any, Callable, Sequence
 
 from .errors import MISMATCH, PASSED, SETUP_FAILED, SetupError
 from .model import read_model
-from .suite import Suite, read_bundle, read_loose
+from .suite import Suite, read_bundle, read_loose, with_compiled
 from .text import format_json, format_report
 from .verdict import Validation
 
@@ -65,6 +64,7 @@ def make_parser(prog: str | None = None, bundle: str | None = None) -> argparse.
         default=[],
         help="passed to an external delegate; repeatable",
     )
+    add("--signature", metavar="NAME", help="check only this entry point of the file")
     add("--compiled", metavar="TFLITE", help="run this vendor-compiled file of the model")
     add(
         "--tolerance",
@@ -87,19 +87,40 @@ def make_parser(prog: str | None = None, bundle: str | None = None) -> argparse.
     return parser
 
 
-def read_suite(arguments: argparse.Namespace) -> Suite:
+def read_suites(arguments: argparse.Namespace) -> list[Suite]:
+    key = arguments.signature
     if arguments.arrays is None:
-        return read_bundle(arguments.file)
-    return read_loose(read_model(arguments.file), arguments.arrays)
+        suites = read_bundle(arguments.file)
+        keys = [suite.model.signature for suite in suites]
+        if key is not None and key not in keys:
+            raise SetupError(f"the bundle has no signature {key!r}. It has {keys}.")
+        return [suite for suite in suites if key in (None, suite.model.signature)]
+    model = read_model(arguments.file)
+    if key is None and len(model.signatures) > 1:
+        raise SetupError(
+            f"{model.label} has the signatures {model.signatures}. Say with --signature which one "
+            "the arrays are for."
+        )
+    return [read_loose(model if key is None else model.entry_point(key), arguments.arrays)]
 
 
-def validate(arguments: argparse.Namespace, load: Callable[[argparse.Namespace], Suite]) -> int:
+def _report_on(suites: list[Suite], arguments: argparse.Namespace) -> dict[str, Any]:
+    if arguments.compiled:
+        compiled = read_model(arguments.compiled)
+        suites = [with_compiled(suite, compiled) for suite in suites]
+    parts = {suite.model.signature: Validation(suite, arguments).report() for suite in suites}
+    if len(parts) == 1:
+        return parts.popitem()[1]
+    has_passed = all(part["status"] == "passed" for part in parts.values())
+    return {"status": "passed" if has_passed else "mismatch", "signatures": parts}
+
+
+def validate(
+    arguments: argparse.Namespace, load: Callable[[argparse.Namespace], list[Suite]]
+) -> int:
     """Print the report, and return the exit status."""
     try:
-        suite = load(arguments)
-        if arguments.compiled:
-            suite = replace(suite, compiled=read_model(arguments.compiled))
-        report = Validation(suite, arguments).report()
+        report = _report_on(load(arguments), arguments)
     except (SetupError, OSError, MemoryError) as error:
         message = str(error) or "out of memory. Use fewer samples."
         print(f"cannot validate: {message}", file=sys.stderr)
@@ -120,4 +141,4 @@ def validate(arguments: argparse.Namespace, load: Callable[[argparse.Namespace],
 def main(arguments: Sequence[str] | None = None) -> int:
     container = Path(__file__).parent  # A file, if this is the __main__.py of a bundle.
     parser = make_parser(bundle=str(container) if container.is_file() else None)
-    return validate(parser.parse_intermixed_args(arguments), read_suite)
+    return validate(parser.parse_intermixed_args(arguments), read_suites)

@@ -132,6 +132,10 @@ class Model:
     def _read_graph(self) -> None:
         self._root = _Table(self.content, struct.unpack_from("<I", self.content)[0])
         self._graph = self._root.tables(2)[0]
+        self._entries = {table.text(2): table for table in self._root.tables(7)}
+        own = [key for key, table in self._entries.items() if table.scalar(4, "I") == 0]
+        # The keys of all entry points, and this subgraph's. A file may have none.
+        self.signatures, self.signature = list(self._entries) or [""], own[0] if own else ""
         self._buffers = self._root.tables(4)
         self._tensor_tables = self._graph.tables(0)
         self._operator_tables = self._graph.tables(3)
@@ -195,18 +199,20 @@ class Model:
         metadata: dict[str, Any] = {}
         if "npubridge" in entries:
             metadata = json.loads(self._buffer(entries["npubridge"]))
-        if metadata.get("version", 1) != 1:
+        if metadata.get("version", 1) not in (1, 2):
             raise SetupError(f"{self.label} is from a newer npubridge. Validate it with that one.")
+        if "signatures" in metadata:
+            metadata = metadata["signatures"].get(self.signature, {})
         self.sources = [[str(name) for name in names] for names in metadata.get("sources", [])]
         if len(self.sources) != len(self.operators):  # A compiler merged ops, and kept this.
             self.sources = [[] for _ in self.operators]
         return metadata
 
     def _read_ports(self, metadata: dict[str, Any]) -> None:
-        signatures = [s for s in self._root.tables(7) if s.scalar(4, "I") == 0]
+        signature = self._entries.get(self.signature)
 
         def ports(side: int, key: str) -> list[Port]:
-            entries = signatures[0].tables(side) if signatures else []
+            entries = signature.tables(side) if signature else []
             aliases = {entry.scalar(1, "I"): entry.text(0) for entry in entries}
             described = {port["name"]: port for port in metadata.get(key, [])}
             found = []
@@ -274,6 +280,42 @@ class Model:
                         if "float" in self.tensors[other].dtype:
                             pending.append(other)
         return step
+
+    def entry_point(self, key: str) -> Model:
+        """The file with this signature's subgraph as its main one, which every runtime can run."""
+        if key not in self.signatures:
+            raise SetupError(f"{self.label} has no signature {key!r}. It has {self.signatures}.")
+        if len(self.signatures) == 1:
+            return self
+        body, graphs, entry = bytearray(self.content), self._root.tables(2), self._entries[key]
+        number = entry.scalar(4, "I")
+        if number >= len(graphs):
+            raise SetupError(f"{self.label} is damaged: signature {key!r} has no subgraph.")
+
+        def put(link: int, target: int) -> None:
+            struct.pack_into("<I", body, link, target - link)
+
+        graph_list, entry_list = self._root.follow(2), self._root.follow(7)
+        put(graph_list + 4 + 4 * number, graphs[0].position)
+        put(graph_list + 4, graphs[number].position)
+        put(entry_list + 4, entry.position)
+        struct.pack_into("<I", body, entry_list, 1)
+        if number:
+            struct.pack_into("<I", body, entry.locate(4), 0)
+        if len(graphs) <= len(self._entries):  # Otherwise some are the bodies of loops.
+            struct.pack_into("<I", body, graph_list, 1)
+            self._keep_memory_plan(body, [len(graph.vector(0, "<u4")) for graph in graphs], number)
+        return Model(bytes(body), self.label)
+
+    def _keep_memory_plan(self, body: bytearray, counts: list[int], number: int) -> None:
+        """Vela's plan has a version, two counts, and an offset for each tensor of each subgraph."""
+        for entry in self._root.tables(6):
+            if entry.text(0) == "OfflineMemoryAllocation":
+                buffer = self._buffers[entry.scalar(1, "I")]
+                version, _, _, *offsets = buffer.vector(0, "u1").view("<i4").tolist()
+                own = offsets[sum(counts[:number]) :][: counts[number]]
+                words = [4 * (3 + len(own)), version, 1, len(own), *own]
+                struct.pack_into(f"<{len(words)}i", body, buffer.follow(0), *words)
 
     def with_plain_names(self) -> Model:
         """The model with its tensors called t0, t1 and so on."""
@@ -348,6 +390,12 @@ def release_of(version: str) -> tuple[int, ...]:
 
 def read_model(path: str) -> Model:
     return Model(Path(path).read_bytes(), path)
+
+
+def compiled_part(compiled: Model | None, model: Model) -> Model | None:
+    """A compiled file's entry point for the model's. Some compilers drop a lone signature."""
+    has_several = compiled and len(compiled.signatures) > 1
+    return compiled.entry_point(model.signature) if compiled and has_several else compiled
 
 
 def match_ports(model: Model, compiled: Model) -> tuple[list[int], list[int]]:

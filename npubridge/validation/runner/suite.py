@@ -6,22 +6,22 @@ import io
 import json
 import math
 import zipfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from .errors import SetupError
-from .model import Model, Port
+from .model import Model, Port, compiled_part
 from .samples import arrange, encode, initial_state
 from .tolerances import Drift
 
-BUNDLE_VERSION = 1
+BUNDLE_VERSION = 2  # A bundle of a file with one signature keeps version 1.
 
 
 @dataclass
 class Suite:
-    """What one validation needs. A bundle is this, stored."""
+    """What the validation of one signature needs."""
 
     model: Model
     inputs: list[np.ndarray]
@@ -48,11 +48,12 @@ def read_loose(model: Model, path: str) -> Suite:
         arrays = {name[: -len(".npy")]: _load_array(b) for name, b in _read_members(path).items()}
     except Exception as error:  # zipfile, zlib and numpy share no narrower one.
         raise SetupError(f"cannot read {path} as an .npz of numeric arrays ({error}).") from error
-    ports = model.inputs + model.outputs
+    input_names = [port.name for port in model.inputs]
+    # A state may have one name on both sides. Its expected values then go by that name and "_out".
+    results = [replace(p, name=p.name + "_out" * (p.name in input_names)) for p in model.outputs]
+    ports, output_names = model.inputs + results, [port.name for port in results]
     names = {port.tensor.name: port.name for port in ports}
     arrays = {names.get(name, name): array for name, array in arrays.items()}
-    input_names = [port.name for port in model.inputs]
-    output_names = [port.name for port in model.outputs]
     state = [model.inputs[place] for place in model.state]
     needed = [port.name for port in model.inputs if port not in state]
     if set(arrays) - {port.name for port in state} not in ({*needed}, {*needed, *output_names}):
@@ -71,16 +72,29 @@ def read_loose(model: Model, path: str) -> Suite:
     return Suite(model, [stacks[name] for name in input_names], expected)
 
 
-def read_bundle(path: str) -> Suite:
+def read_bundle(path: str) -> list[Suite]:
     try:
         members = _read_members(path)
         manifest = json.loads(members["manifest.json"])
-        if manifest["version"] != BUNDLE_VERSION:
+        if manifest["version"] not in range(1, BUNDLE_VERSION + 1):
             raise SetupError(
                 f"{path} has bundle format {manifest['version']!r}, and this runner reads "
-                f"{BUNDLE_VERSION}. Run the bundle itself with python3, or upgrade npubridge."
+                f"up to {BUNDLE_VERSION}. Run the bundle itself with python3, or upgrade npubridge."
             )
-        return _unpack(manifest, members)
+        model = Model(members["model.tflite"], "the bundled model")
+        compiled = (
+            Model(members["compiled.tflite"], "the compiled model")
+            if manifest["compiled"]
+            else None
+        )
+        if manifest["version"] == 1:
+            return [replace(_unpack(model, manifest, members, ""), compiled=compiled)]
+        if not manifest["signatures"]:
+            raise ValueError("it has no signature")
+        return [
+            with_compiled(_unpack(model.entry_point(key), part, members, f"{number}/"), compiled)
+            for number, (key, part) in enumerate(manifest["signatures"].items())
+        ]
     except (SetupError, FileNotFoundError, PermissionError):
         raise
     except Exception as error:
@@ -90,11 +104,17 @@ def read_bundle(path: str) -> Suite:
         ) from error
 
 
-def _unpack(manifest: dict[str, Any], members: dict[str, bytes]) -> Suite:
-    model = Model(members["model.tflite"], "the bundled model")
+def with_compiled(suite: Suite, compiled: Model | None) -> Suite:
+    return replace(suite, compiled=compiled_part(compiled, suite.model))
 
+
+def _unpack(
+    model: Model, manifest: dict[str, Any], members: dict[str, bytes], prefix: str
+) -> Suite:
     def stacks(folder: str, ports: list[Port], dtype: str = "") -> list[np.ndarray]:
-        arrays = [_load_array(members[f"{folder}/{index}.npy"]) for index in range(len(ports))]
+        arrays = [
+            _load_array(members[f"{prefix}{folder}/{index}.npy"]) for index in range(len(ports))
+        ]
         for port, array in zip(ports, arrays):
             fits = len(array) == manifest["samples"] > 0 and array.shape[1:] == port.tensor.shape
             if not fits or array.dtype != (dtype or port.tensor.dtype):
@@ -114,5 +134,4 @@ def _unpack(manifest: dict[str, Any], members: dict[str, bytes]) -> Suite:
         rounding,
         checksums,
         stacks("float", model.outputs, "float32") if manifest["float"] else None,
-        Model(members["compiled.tflite"], "the compiled model") if manifest["compiled"] else None,
     )

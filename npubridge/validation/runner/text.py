@@ -6,8 +6,6 @@ import json
 import sys
 from typing import Any, Iterator
 
-_REPORT_VERSION = 1
-
 
 def _format_decibels(value: float | None) -> str:
     return "-" if value is None else f"{value:.1f} dB"
@@ -65,9 +63,14 @@ def _format_latency(latency: dict[str, Any]) -> str:
     return f"Latency   {', '.join(times)} ({latency['runs']} runs, {latency['threads']} thread(s))"
 
 
-def format_report(report: dict[str, Any]) -> str:
+def _report_lines(report: dict[str, Any]) -> list[str]:
+    if "signatures" in report:
+        lines = [f"{report['status'].upper()}: {len(report['signatures'])} signatures"]
+        for key, part in report["signatures"].items():
+            lines += ["", f"Signature {key!r}", *_report_lines(part)]
+        return lines
     device = report["device"]
-    lines = [
+    return [
         f"{report['status'].upper()}: {report['model']}, {report['samples']} sample(s)",
         "",
         *_format_outputs(report["outputs"]),
@@ -79,6 +82,10 @@ def format_report(report: dict[str, Any]) -> str:
         "Runtime   {runtime}, numpy {numpy}, Python {python}".format(**device),
         *(f"Note      {note}" for note in report["notes"]),
     ]
+
+
+def format_report(report: dict[str, Any]) -> str:
+    lines = _report_lines(report)
     # Names come from the model, and a board's terminal may know only ASCII.
     text = "\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines)
     encoding = sys.stdout.encoding or "ascii"
@@ -88,4 +95,4 @@ def format_report(report: dict[str, Any]) -> str:
 def format_json(report: dict[str, Any]) -> str:
     # JSON has no infinity, so such an error becomes null.
     plain = json.loads(json.dumps(report), parse_constant=lambda _: None)
-    return json.dumps({"version": _REPORT_VERSION, **plain}, indent=2)
+    return json.dumps({"version": 2 if "signatures" in report else 1, **plain}, indent=2)

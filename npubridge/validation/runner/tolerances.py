@@ -16,8 +16,12 @@ from .samples import with_state
 _FLOAT_STEP = 2.0**-10
 # Some kernels give infinity where others stop at the largest float, as in an attention mask.
 AS_GOOD_AS_INFINITE = 1e38
+# An NPU's 16-bit kernels are not exact to a step, and it rounds floats to float16 after each op.
+# In Qualcomm's emulator, sound int16 ops were up to 320 steps off, and faulty ones over 2,000.
+_NPU_INT16_STEPS, _NPU_FLOAT_STEPS = 128, 4
 _NUDGED_RUNS = 4
 _NUDGED_SHARE = 0.02
+_SHARE_OF_SPREAD = 0.7
 
 
 @dataclass(frozen=True)
@@ -167,10 +171,25 @@ def spread_of(tensor: Tensor, step: float, expected: np.ndarray) -> float:
 
 def tolerance_for(tensor: Tensor, rounding: Drift, spread: float) -> Drift:
     # The margin shrinks on noisy outputs, where it would let a constant pass.
-    rms = min(3 * rounding.rms_steps, max(1.5 * rounding.rms_steps, 0.7 * spread))
+    rms = min(3 * rounding.rms_steps, max(1.5 * rounding.rms_steps, _SHARE_OF_SPREAD * spread))
     if is_label(tensor):
         return Drift(math.ceil(rounding.max_steps), rms)
     return Drift(max(4 * rounding.max_steps, 4.0), max(rms, 1.0))
+
+
+def npu_leeway(model: Model, tensor: Tensor) -> int:
+    """How many times the CPU's tolerance an NPU gets for a tensor."""
+    step = model.step(tensor)
+    if not step:
+        return 1 if is_label(tensor) else _NPU_FLOAT_STEPS
+    is_wide = any(other.dtype == "int16" and other.scale == step for other in model.tensors)
+    return _NPU_INT16_STEPS if is_wide else 1
+
+
+def widened(tolerance: Drift, factor: int, spread: float) -> Drift:
+    """A multiple of the tolerance, short of letting a constant pass."""
+    rms = max(tolerance.rms_steps, min(factor * tolerance.rms_steps, _SHARE_OF_SPREAD * spread))
+    return Drift(factor * tolerance.max_steps, rms)
 
 
 def is_within(drift: Drift, tolerance: Drift) -> bool:

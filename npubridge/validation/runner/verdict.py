@@ -22,7 +22,7 @@ from .interpreter import (
     outdated_runtime,
     run_reference,
 )
-from .model import BATCH_MATMUL, Model, match_ports, structure
+from .model import BATCH_MATMUL, Model, Tensor, match_ports, structure
 from .samples import with_state
 from .session import Placement, Session
 from .single_ops import op_errors
@@ -35,11 +35,13 @@ from .tolerances import (
     is_label,
     is_within,
     measure_rounding,
+    npu_leeway,
     real_values,
     root_mean_square,
     spread_of,
     step_size,
     tolerance_for,
+    widened,
 )
 
 _CPU_DELEGATES = ("none", "xnnpack")
@@ -196,11 +198,14 @@ class Validation:
         ]
         fixed = self._arguments.tolerance
         self._tolerances = [
-            tolerance_for(port.tensor, drift, spread)
+            widened(tolerance_for(port.tensor, drift, spread), self._leeway(port.tensor), spread)
             if fixed is None or is_label(port.tensor)
             else Drift(fixed, fixed)
             for port, drift, spread in zip(model.outputs, rounding, self._spreads)
         ]
+
+    def _leeway(self, tensor: Tensor) -> int:
+        return npu_leeway(self._model, tensor) if self._is_vendors else 1
 
     def _compare(self, index: int, actual: np.ndarray) -> dict[str, Any]:
         port, expected = self._model.outputs[index], self._expected[index]
@@ -296,23 +301,25 @@ class Validation:
             key=lambda s: max(self._miss(i, s, stack[s]) for i, stack in enumerate(actual)),
         )
         feeds = [stack[sample] for stack in with_state(model, self._suite.inputs, actual)]
-        largest = 0.0
+        largest, widest = 0.0, limit
         try:
             judge = self._choose_judge(sample)
             kernels = "reference" if judge.kind == "reference" else "optimized CPU"
-            standard = f"the {kernels} kernel given the same inputs (tolerance {limit:g})"
+            standard = f"the {kernels} kernel given the same inputs"
             if judge.kind != "reference" and tested is model and self._delegated == set():
                 return unavailable(
                     "this runtime's reference kernels cannot run the model correctly"
                 )
             for op, tensor, error in op_errors(model, tested, self._open, judge, feeds):
-                if error > (0 if is_label(tensor) else limit):
+                allowed = 0 if is_label(tensor) else limit * self._leeway(tensor)
+                if error > allowed:
                     reason = f"on sample {sample} it is {error:.4g} step(s) from {standard}"
-                    return self._diverged(op, tensor.index, reason)
-                largest = max(largest, error)
+                    return self._diverged(op, tensor.index, f"{reason} (tolerance {allowed:g})")
+                largest, widest = max(largest, error), max(widest, allowed)
         except SetupError as error:
             return unavailable(str(error).rstrip("."))
         reason = f"on sample {sample} each is within {largest:.3g} step(s) of {standard}"
+        reason += f" (tolerance {widest:g})"
         if not outputs_pass:
             reason += (
                 ". So small errors add up, or the fault lies in a fusion that the delegate "
