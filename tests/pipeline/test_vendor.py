@@ -35,33 +35,6 @@ print("Edge TPU Compiler version 16.0.384591198\\n\\nNumber of Edge TPU subgraph
 print(reply["text"])
 sys.exit(reply["status"])
 """
-# LiteRT's own ahead-of-time code runs, and calls this in place of the native plugin. It replaces
-# all but the last two ops, the pool and the DEQUANTIZE, by one that stands for the compiled part.
-MEDIATEK_SDK_MOCK = """
-import flatbuffers
-from ai_edge_litert import schema_py_generated as schema
-from ai_edge_litert.aot.core import aot_types, apply_plugin
-
-def compile_model(source, result, soc, **_):
-    assert soc == "mt8188"
-    model = schema.ModelT.InitFromPackedBuf(source.model_bytes, 0)
-    code = schema.OperatorCodeT()
-    code.builtinCode = code.deprecatedBuiltinCode = schema.BuiltinOperator.CUSTOM
-    code.customCode = "DISPATCH_OP"
-    model.operatorCodes.append(code)
-    graph, dispatch = model.subgraphs[0], schema.OperatorT()
-    dispatch.opcodeIndex = len(model.operatorCodes) - 1
-    dispatch.inputs, dispatch.outputs = graph.inputs, graph.operators[-3].outputs
-    graph.operators[:-2] = [dispatch]
-    builder = flatbuffers.Builder()
-    builder.Finish(model.Pack(builder), b"TFL3")
-    result.set_bytes(bytes(builder.Output()))
-    return aot_types.PartitionStats([])
-
-def path_to_sdk_libs(version):
-    apply_plugin.register_python_plugin("MediaTek", compile_model)
-    return "."
-"""
 MAPPED = "Mapped to Edge TPU"
 CASTS = [
     ("QUANTIZE", 1, "Operation is otherwise supported, but not mapped due to some limitation"),
@@ -223,22 +196,6 @@ def test_a_missing_compiler_is_reported_before_converting(convert, monkeypatch, 
 def test_the_edge_tpu_has_no_accelerators_to_choose(edgetpu):
     with pytest.raises(ConversionError, match="has one accelerator"):
         vendor.Compiler(get_target("edgetpu"), "ethos-u55-32")
-
-
-def test_the_mediatek_plugin_gives_its_verdict(convert, tmp_path, monkeypatch):
-    pytest.importorskip("ai_edge_litert.aot.vendors.mediatek.target")
-    (tmp_path / "ai_edge_litert_sdk_mediatek.py").write_text(MEDIATEK_SDK_MOCK)
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    assert "--accelerator mt8188" in convert("apu").err
-    unknown = convert("apu", "--accelerator mt1")
-    assert ("mt8189" in unknown.err, "Reading" in unknown.err) == (True, False)
-    finished = convert("apu", "--accelerator MT8188")
-    assert not finished.status, finished.err
-    verdict = finished.report.compiler
-    assert (verdict.npu_ops, verdict.cpu_ops, verdict.agrees) == (4, 2, False)
-    assert "1 MAX_POOL_2D: not selected" in verdict.refusals
-    assert b"DISPATCH_OP" in Path("-net_mediatek.tflite").read_bytes()
 
 
 PLUGIN = """

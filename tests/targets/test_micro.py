@@ -5,8 +5,10 @@ import pytest
 from onnx import TensorProto
 
 from npubridge import convert_subgraph
-from tests.support import Net, op_counts, oracle, snr
+from npubridge.targets.arm.micro import TFLITE_MICRO
+from tests.support import Net, op_counts, oracle, random_feeds, snr
 from tests.targets.judges import assert_micro_agrees, assert_vela_agrees
+from tests.targets.one_ops import one_ops
 
 GENERATIONS = ["ethos-u55", "ethos-u85"]
 
@@ -198,3 +200,14 @@ def test_a_class_map_from_bytes_to_bytes_stays_on_the_npu(target, precision, cla
     np.testing.assert_array_equal(got, wanted, strict=True)
     if target == "ethos-u":
         assert_vela_agrees(result)
+
+
+def test_no_int16_bilinear_resize_is_left_to_the_device():
+    net = Net()
+    scales = np.float32([1, 1, 3, 3])
+    model = net.model(net.Resize(net.input(1, 4, 6, 5), "", scales, mode="linear"))
+    feeds = random_feeds(model, 4)
+    options = {"precision": "int16", "effort": "fast", "cpu": ["Resize"], "io_layout": "nhwc"}
+    result = convert_subgraph(model, "ethos-u55", calibration=feeds, **options)
+    assert_micro_agrees(result, [np.moveaxis(feeds[0]["x"], 1, 3)], tolerance=0.01)
+    assert not TFLITE_MICRO.has_kernel(one_ops()["int16: resize False 0 1"])

@@ -141,6 +141,22 @@ def test_a_dense_layer_with_a_scale_for_each_channel_asks_for_a_runtime_that_rea
     assert bytes(root.buffers[entry.buffer].data).startswith(b"2.10.0")
 
 
+@pytest.mark.parametrize(
+    ("options", "release"),
+    [
+        ({"precision": "dynamic", "weight_bits": 4}, "2.20"),
+        ({"precision": "int8", "weight_bits": 4}, "2.19"),
+        ({"precision": "int16"}, "2.20"),
+    ],
+)
+def test_kernels_that_got_no_version_of_their_own_ask_for_their_runtime(options, release):
+    net = Net()
+    model = net.model(net.ReduceSum(net.MatMul(net.input(3, 128), net.normal(128, 64)), [0]))
+    feeds = random_feeds(model, 4)
+    result = convert_subgraph(model, "xnnpack", calibration=feeds, effort="fast", **options)
+    assert result.report.min_runtime == release
+
+
 def converted_samples():
     models = [random_graph(seed) for seed in range(3)]
     return b"".join(convert_subgraph(m, calibration=random_feeds(m, 20)).tflite for m in models)

@@ -31,6 +31,9 @@ outputs = [interpreter.get_tensor(d["index"]) for d in interpreter.get_output_de
 outputs[-1] += settings.get("offset", 0)
 Path(flags["output_filepath"]).write_bytes(b"".join(output.tobytes() for output in outputs))
 
+if "fatal" in settings:
+    print("WARNING: The delegate is slow.")
+    raise SystemExit(f"FATAL: {settings['fatal']}")
 applied = "INFO: Explicitly applied STABLE_DELEGATE delegate, and the model graph will be"
 kernels = settings.get("kernels", "all")
 if not settings.get("loads", True):

@@ -64,6 +64,7 @@ def test_a_fault_is_located_though_the_program_tells_little(bundle, board, cli):
         ({"kernels": 0}, "took no op"),
         ({"loads": False}, "Failed to load stable ABI delegate"),
         ({"offset": "crash"}, "failed with status 1"),
+        ({"fatal": "The APU is busy"}, "FATAL: The APU is busy"),
     ],
 )
 def test_a_run_on_the_cpu_never_passes(bundle, board, validate, settings, message):

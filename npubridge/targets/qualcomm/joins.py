@@ -62,7 +62,7 @@ def _needs_copy(op: Operator, x: Tensor, maker: Operator | None) -> bool:
 def _is_sound_padding(op: Operator, readers: Readers) -> bool:
     """Padding becomes that of the window op after it, which a pool leaves out of its result."""
     pads = _pads(op).max(axis=1)
-    if op.output.quant and _pads(op)[-1, 1]:
+    if _pads(op)[-1, 1]:
         return False
     lowest = QUANTIZED[op.output.dtype][0] if op.output.quant else np.finfo(np.float16).min
 
@@ -115,15 +115,16 @@ def _pad_as_concats(b: Builder, op: Operator) -> Tensor:
 
 
 def _with_spare_channel(b: Builder, op: Operator) -> Tensor | None:
-    """Channels that are padded on at the end get the integer 0, whatever the zero point is.
+    """Channels that are padded on at the end can get other values than zero.
 
     With one more channel of another value, the compiler does not take them for padding.
     """
     *others, last = op.inputs
     quant, axis = op.output.quant, op.output.rank - 1
-    if not quant or op.options["axis"] != axis or not is_all(last, quant.zero):
+    zero, is_real = quant.zero if quant else 0, quant or last.dtype == "float32"
+    if not is_real or op.options["axis"] != axis or not is_all(last, zero):
         return None
-    spare = np.full(with_axis(last.shape, axis, 1), quant.zero ^ 1, last.dtype)
+    spare = np.full(with_axis(last.shape, axis, 1), zero ^ 1, last.dtype)
     parts = (*others, constant(np.concatenate([last.value, spare], axis), quant))
     joined = replace(b.op("concat", *parts, axis=axis), quant=quant)
     return replace(b.op("slice", joined, ranges=tuple(map(range, op.output.shape))), quant=quant)
