@@ -79,6 +79,11 @@ class Evaluator:
             first, results = samples, [self._measured(each, scope, samples) for each in candidates]
         return [each.score(first) for each in results]
 
+    def error_db(self, first: Choices, second: Choices, scope: Scope) -> float:
+        """The standard error of the difference in quality, once both have been scored."""
+        one, other = (self._results[each, scope] for each in (first, second))
+        return _error_between(one, other, [s for s in one.energies if s in other.energies])
+
     def float_agreement_db(self, form: FormChoices) -> float:
         """Between a form and the model before any rewrite."""
         plain, other = (self._float_outputs(each, Scope.FEW) for each in (FormChoices(), form))
@@ -166,14 +171,18 @@ def _restored(
     return (wanted, got) if limits == UNBOUNDED else (wanted.clip(*limits), got.clip(*limits))
 
 
+def _error_between(first: _Results, second: _Results, samples: Sequence[Sample]) -> float:
+    without = [[other for other in samples if other is not sample] for sample in samples]
+    gains = [first.quality(rest) - second.quality(rest) for rest in without if rest]
+    return float(np.std(gains or [0])) * math.sqrt(len(samples) - 1)
+
+
 def _is_close(results: Sequence[_Results], samples: Sequence[Sample], objective: Objective) -> bool:
     ranked = sorted(results, key=lambda each: objective.worth(each.score(samples)))[-2:]
     if len(ranked) < 2:
         return False
-    without = [[other for other in samples if other is not sample] for sample in samples]
-    gains = [ranked[1].quality(rest) - ranked[0].quality(rest) for rest in without]
-    error = float(np.std(gains)) * math.sqrt(len(samples) - 1)
     second, best = (each.score(samples) for each in ranked)
+    error = _error_between(ranked[0], ranked[1], samples)
     return objective.worth(best, _CLEAR * error) < objective.worth(second)
 
 

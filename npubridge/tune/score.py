@@ -52,10 +52,14 @@ class Objective:
         margin = (0.5 + min(3.0, score.uncertainty_db)) * self.is_enough
         return (self.goal_db or 0.0) + margin - score.worst_db
 
-    def rank(self, score: Score, *, loses_ties: bool) -> tuple[float, float]:
-        """Higher is better. The user's metric comes first, and dB and cost break its ties."""
+    def rank(self, score: Score, doubt_db: float | None = None) -> tuple[float, float]:
+        """Higher is better. The user's metric comes first, and dB and cost break its ties.
+
+        With `doubt_db`, the score loses any tie, and differences within that doubt.
+        """
         metric = 0.0 if score.metric is None else min(score.metric, self.enough_metric)
-        return metric, self.worth(score, _LEAST_GAIN_DB * loses_ties)
+        less_db = 0.0 if doubt_db is None else max(doubt_db, _LEAST_GAIN_DB)
+        return metric, self.worth(score, less_db)
 
 
 def cast_cost(x: Tensor, target: Target) -> float:

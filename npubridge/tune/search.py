@@ -57,12 +57,14 @@ def search(module: Module, samples: Sequence[Sample]) -> Outcome:
             progress.stage(f"Trying {proposal.name}")
             candidates, objective = [at.best, *proposal.options], proposal.objective or at.objective
             scores = at.evaluator.scores(candidates, proposal.scope, objective)
-            is_favoured = proposal.is_favoured
-            ranks = [
-                objective.rank(s, loses_ties=(n > 0) != is_favoured) for n, s in enumerate(scores)
-            ]
+            ranks = [objective.rank(score) for score in scores]
             best = ranks.index(max(ranks[1:]), 1)
-            is_taken = ranks[best] > ranks[0]
+            # Chance must not overrule what theory favours, nor bring in what it does not.
+            error = at.evaluator.error_db(at.best, candidates[best], proposal.scope)
+            if proposal.is_favoured:
+                is_taken = ranks[best] > objective.rank(scores[0], error * (not proposal.undoes))
+            else:
+                is_taken = objective.rank(scores[best], error * (not proposal.objective)) > ranks[0]
             step = _step(proposal, scores[0], scores[best], is_taken)
             steps[step.name] = _joined(steps.get(step.name), step)
             at.best = candidates[best] if is_taken else at.best
