@@ -1,5 +1,6 @@
 """Mixed precision: one backward pass ranks the plans, and a few are confirmed on real files."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
@@ -21,7 +22,7 @@ _SURPRISE_DB = 2.0  # an estimate that is this far off may have ranked the plans
 _LOST_OVER_TIME_DB = 10.0  # where a state carries the error from frame to frame
 _LEFT_BY_FITTING = 0.1  # of the weights' noise
 _OPS_FOR_AN_ACTIVATION = 5  # where it has no wide kernel
-_METRIC_STEP_DB = 4.0  # by which the goal rises while `min_metric` is missed
+_METRIC_STEP_DB = 4.0  # by which the goal first rises while `min_metric` is missed
 
 
 def widen(at: Position) -> Iterator[Proposal]:
@@ -49,6 +50,9 @@ def widen(at: Position) -> Iterator[Proposal]:
     rounded = narrow if at.effort == "fast" else replace(narrow, rounding=at.usual_rounding)
     known, measured, tried = ranked[0], start, {ranked[0].raised}
     while len(tried) <= _MAX_CONFIRMED:
+        if measured.metric is not None and measured.metric < objective.enough_metric < math.inf:
+            goal = measured.worst_db + _METRIC_STEP_DB * 2 ** (len(tried) - 1)
+            objective = replace(objective, goal_db=goal, is_enough=True)
         # The last measurement corrects the estimates.
         guesses = [_guess(each, known, measured) for each in ranked]
         guess = max(guesses, key=objective.worth)
@@ -61,9 +65,7 @@ def widen(at: Position) -> Iterator[Proposal]:
         )
         yield Proposal(_NAME, [option], Scope.TUNING, objective)
         (measured,) = at.evaluator.scores([option], Scope.TUNING, objective)
-        if measured.metric is not None and measured.metric < objective.enough_metric < float("inf"):
-            objective = replace(objective, goal_db=measured.worst_db + _METRIC_STEP_DB)
-        elif not objective.is_enough and abs(measured.quality - guess.quality) < _SURPRISE_DB:
+        if not objective.is_enough and abs(measured.quality - guess.quality) < _SURPRISE_DB:
             break
     _note(at, wide, start, objective)
 

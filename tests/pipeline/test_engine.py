@@ -56,7 +56,7 @@ def test_a_missed_metric_is_an_error_with_the_report():
 
 @pytest.mark.parametrize("metric", [lambda got, wanted: got["z"], lambda got, wanted: np.nan])
 def test_a_broken_metric_is_named(metric):
-    with pytest.raises(ConversionError, match="`metric` (failed|returned)"):
+    with pytest.raises(ConversionError, match=r"`metric` (failed|returned)"):
         converted(metric=metric)
 
 
