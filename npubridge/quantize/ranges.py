@@ -15,6 +15,7 @@ from npubridge.quantize.statistics import Statistics
 from npubridge.targets.kernels import FLOAT
 
 _CLIP_STEPS = np.linspace(1.0, 0.25, 31)
+_SMALLEST_CUT = 1e-12
 _LEVELS = 255  # above the lowest, in eight bits
 _WIDE_HEADROOM = 2.0  # int16 can spare a bit for values that no sample gave
 _NEVER_CUT = ("input", "rsqrt", "exp", "max")
@@ -195,9 +196,12 @@ def _heads(program: Program) -> set[Tensor]:
 
 
 def _cut(peaks: Array, top: float, other_side: float, weight: float) -> float:
+    if top < _SMALLEST_CUT:
+        return top
     cuts = top * _CLIP_STEPS
-    tail = peaks[peaks > cuts[-1]]
-    clipping = np.square(np.maximum(tail - cuts[:, None], 0)).sum(axis=1)
+    tail = peaks[peaks > cuts[-1]].astype(np.float64)
+    counts, edges = np.histogram(tail, 4 * len(cuts), (float(cuts[-1]), top))
+    clipping = np.square(np.maximum((edges[1:] + edges[:-1]) / 2 - cuts[:, None], 0)) @ counts
     return float(cuts[np.argmin(((cuts + other_side) / 255) ** 2 / 12 + weight * clipping)])
 
 

@@ -35,8 +35,9 @@ from npubridge.tune.types import TypeAssignment
 Made = TypeVar("Made")
 _LAST_ROLES = {Scope.FIT: Role.FIT, Scope.TUNING: Role.VALIDATION}
 # Budgets, in multiply-accumulates, for the samples of one trial and of the backward passes.
-_TRIAL_WORK, _IMPORTANCE_WORK, _SENSITIVITY_WORK = 1e11, 1e10, 6e10
+_TRIAL_WORK, _IMPORTANCE_WORK, _SENSITIVITY_WORK = 5e10, 6e9, 6e10
 _EVENING_SAMPLES = 12
+_FITTING_WORK = 1.5e9  # for each sample that an effort asks for
 _FITTING_BYTES = 2**22  # of the inputs of each sample that weights are fitted to
 
 
@@ -132,7 +133,7 @@ class Builds:
     def importance(self, choices: FormChoices, scope: Scope) -> Importance:
         built = self.calibrated(choices, scope)
         program = built.form.program
-        feeds = picked(self.samples, affordable(program.ops(), _IMPORTANCE_WORK, 2, 12), Role.FIT)
+        feeds = picked(self.samples, affordable(program.ops(), _IMPORTANCE_WORK, 2, 8), Role.FIT)
 
         def make() -> Importance:
             measure = partial(importance, program, feeds, built.levels)
@@ -207,8 +208,10 @@ class Builds:
         size = 4 * sum(program.inputs[name].size for name in names)
         most = self._fitting * (3 if size < _FITTING_BYTES // 256 else 1)
         count = min(most, max(4, most * _FITTING_BYTES // size))
+        if not recipe.formats:  # Otherwise the weights cause all of the error, and deserve more.
+            count = affordable(program.ops(), most * _FITTING_WORK, min(count, 8), count)
         feeds = picked(samples, count, Role.FIT)
-        thorough = bool(recipe.formats or choices.form.rewrites)
+        thorough = bool(recipe.formats or (choices.form.rewrites and count == most))
         adapt = choices.rounding == "refitted"
         return replace(recipe, weights=compensated_weights(program, recipe, feeds, adapt, thorough))
 

@@ -114,11 +114,10 @@ def equalize(at: Position, *, peak_weights: Sequence[float]) -> Iterator[Proposa
         )
         name = f"equalization through {' and '.join(kinds)}"
         yield Proposal(name, [replace(plain, gates=each) for each in offers])
-    if peak_weights[1:] and (
-        at.best.peak_weight or at.builds.equalization(plain, Scope.FIT).factors
-    ):
-        options = [replace(at.best, peak_weight=each) for each in peak_weights[1:]]
-        yield Proposal("ranges for each channel", options)
+    # Where equalization has lost, more room for unseen values may yet save it.
+    others = [each for each in peak_weights[1:] if at.best.peak_weight or each > peak_weights[0]]
+    if others and (at.best.peak_weight or at.builds.equalization(plain, Scope.FIT).factors):
+        yield Proposal("ranges for each channel", [replace(at.best, peak_weight=w) for w in others])
 
 
 def _worthwhile_gates(at: Position, closed: Choices) -> list[frozenset[str]]:
