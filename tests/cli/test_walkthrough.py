@@ -1,4 +1,4 @@
-"""The commands of docs/walkthrough.md, less those that need the Edge TPU's compiler."""
+"""The commands of docs/walkthrough.md, less those that need Coral's or Qualcomm's compiler."""
 
 import re
 from pathlib import Path
@@ -26,7 +26,11 @@ def test_the_walkthrough_ends_in_validated_files(cli, folder):
 
     page = PAGE.read_text()
     shared = re.search(r'(?m)^IO="(.*)"$', page)[1]
-    lines = [line for line in re.findall(r"(?m)^npubridge (.*)$", page) if "coral" not in line]
+    lines = [
+        line
+        for line in re.findall(r"(?m)^npubridge (.*)$", page)
+        if not re.search("coral|snapdragon", line)
+    ]
     assert {line.split()[0] for line in lines} == {
         "check",
         "convert",

@@ -120,6 +120,17 @@ def test_indices_become_int32_and_masks_stay_on_the_npu():
     assert worst_snr(result, model, random_feeds(model, 2, seed=5)) > 50
 
 
+def test_a_norm_in_int16_is_right_for_small_rows_too():
+    net = Net()
+    rows = net.Mul(net.input(1, 2, 64), np.float32([[1], [15]]))
+    model = net.model(net.Sqrt(net.ReduceMean(net.Mul(rows, rows), axes=[2])))
+    result = convert(model, "int16", strict=True)
+    assert {op.dtype for op in result.report.ops if op.op == "RSQRT"} == {"float32"}
+    (feed,) = random_feeds(model, 1, seed=5)
+    (got,) = result.run(feed).values()
+    assert got[0, 0, 0] == pytest.approx(np.sqrt(np.mean(feed["x"][0, 0] ** 2)), rel=0.02)
+
+
 def test_cpu_ops_stand_before_or_after_the_npus():
     net = Net()
     x = net.Tanh(net.input(4, 16))

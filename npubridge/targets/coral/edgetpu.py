@@ -1,4 +1,4 @@
-"""Google's Edge TPU, as compiler 16 maps files. Never run on one.
+"""Google's Edge TPU, as compiler 16 maps files.
 
 Coral publishes a table of operators but no size limits. Each size here is the nearest case in a
 public compiler log or compiled file; a number such as #31 is an issue of google-coral/edgetpu.

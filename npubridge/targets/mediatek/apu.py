@@ -1,4 +1,4 @@
-"""MediaTek's APU, in its current software and in the older one. Never run on either.
+"""MediaTek's APU, in its current software and in the older one.
 
 The current stack is LiteRT's MediaTek plugin (kSupportedOps in its compiler_plugin.cc) over Neuron.
 The legacy stack is what LiteRT's NNAPI delegate, the Neuron delegate of 2022 and MDLA 2.0 all

@@ -75,7 +75,9 @@ def _float_modulo(b: Builder, op: Operator) -> Tensor | None:
 def _in_another_type(op: Operator, target: Target) -> list[Operator]:
     """A quantized op in float, or an op on truth values in int32, if that keeps it on the NPU."""
     x = facts.data_operand(op)
-    if target.takes(op) or op.macs or len(op.outputs) > 1 or not (x.quant or x.dtype == "bool"):
+    # The NPU's int16 RSQRT is exact, but LiteRT's is far off below 300 steps. In float, both agree.
+    is_fine = target.takes(op) and (op.name, x.dtype) != ("RSQRT", "int16")
+    if is_fine or op.macs or len(op.outputs) > 1 or not (x.quant or x.dtype == "bool"):
         return [op]
     dtype = "float32" if x.quant else "int32"
 
