@@ -39,9 +39,9 @@ class Cache:
         """The result of `make`. It may hold the program's tensors, samples and these classes."""
         if not self._folder:
             return make()
-        known: list[Tensor | Sample] = [*program.tensors(), *self._samples]
+        known: list[object] = [*program.tensors(), *self._samples]
         places = {id(each): index for index, each in enumerate(known)}
-        parts = self._key, _fingerprint(program), _encoded(key, places, {})
+        parts = self._key, _fingerprint(program), _encoded(key, dict(places), {})
         path = self._folder / f"{hashlib.sha256(repr(parts).encode()).hexdigest()[:40]}.npz"
         try:
             with np.load(path) as arrays:
@@ -89,7 +89,7 @@ def _fingerprint(program: Program) -> str:
     return found.hexdigest()
 
 
-def _encoded(value: Any, places: Mapping[int, int], arrays: dict[str, Array]) -> Any:
+def _encoded(value: Any, places: dict[int, int], arrays: dict[str, Array]) -> Any:
     if id(value) in places:
         return ["known", places[id(value)]]
     if isinstance(value, np.ndarray):
@@ -103,11 +103,14 @@ def _encoded(value: Any, places: Mapping[int, int], arrays: dict[str, Array]) ->
         kind, items = type(value).__name__, list(value)
     else:
         return value
-    return [kind, [_encoded(item, places, arrays) for item in items]]
+    tree = [kind, [_encoded(item, places, arrays) for item in items]]
+    if is_dataclass(value):  # What is shared must be shared again.
+        places[id(value)] = len(places)
+    return tree
 
 
 def _decoded(
-    tree: Any, known: Sequence[object], arrays: Mapping[str, Array], makers: Mapping[str, Any]
+    tree: Any, known: list[object], arrays: Mapping[str, Array], makers: Mapping[str, Any]
 ) -> Any:
     if not isinstance(tree, list):
         return tree
@@ -115,4 +118,7 @@ def _decoded(
     if kind in ("known", "array"):
         return known[content] if kind == "known" else arrays[content]
     items = [_decoded(item, known, arrays, makers) for item in content]
-    return makers[kind](items) if kind in _COLLECTIONS else makers[kind](*items)
+    if kind in _COLLECTIONS:
+        return makers[kind](items)
+    known.append(makers[kind](*items))
+    return known[-1]
