@@ -42,6 +42,11 @@ def test_converting(samples):
     boxes = net.conv(x, 3, 4)
     save(net, "model.onnx", y=boxes)
     save(net, "detector.onnx", output=net.Concat(boxes, net.Sigmoid(net.conv(x, 3, 3)), axis=1))
+    opened = onnx.load("model.onnx")
+    for port in (opened.graph.input[0], opened.graph.output[0]):
+        for axis, name in zip(port.type.tensor_type.shape.dim[2:], "hw", strict=False):
+            axis.dim_param = name
+    onnx.save(opened, "open_axes.onnx")
     assert run("converting.md")["outputs"]["y"].shape == (1, 4, 6, 8)
 
 

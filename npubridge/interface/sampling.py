@@ -188,7 +188,7 @@ def sample_warnings(entry: Entry, count: int, feeds: Sequence[Feed]) -> Iterator
         np.array_equal(value, feed[name]) for name, value in feeds[0].items() for feed in feeds
     ):
         yield "The calibration samples are all the same. Use about 100 different, real inputs."
-    masks = masks_by_input(entry.source)
+    masks = masks_by_input(entry.source.copy()[0])
     for port in entry.inputs.values():
         name = entry.prefix + port.name
         is_data = port.source_dtype == "float32" and not port.state and port.name not in masks

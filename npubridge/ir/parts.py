@@ -20,7 +20,7 @@ def joined_parts(output: Tensor) -> tuple[list[Tensor], Array] | None:
         if last.op == "concat":
             break
         last = last.operands[0]
-    if last.op != "concat" or output.dtype != "float32":
+    if last.op != "concat" or not is_joining(last) or output.dtype != "float32":
         return None
     steps = upstream([last], lambda t: not is_joining(t))
     pieces = list(dict.fromkeys(x for op in steps for x in op.inputs if not is_joining(x)))

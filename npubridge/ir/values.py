@@ -49,6 +49,7 @@ class Values:
     is_counted: bool = False  # it follows from whole numbers and constants alone
     inputs: frozenset[str] | None = None  # those that it follows from with no layer between
     switch: Switch | None = None
+    is_byte: bool = False  # it is whole, and eight bits hold it
 
 
 class Analysis:
@@ -83,7 +84,8 @@ class Analysis:
         low, high = NO_FILLS if is_whole else self._seen(x)
         fills = (low, 0.0) if low < -VAST and abs(high) * _GAP < -low else NO_FILLS
         switch = Switch(x, (0, 1), (0, 1), x.dtype != "bool")
-        return Values(fills, is_whole, is_whole, is_whole, frozenset([x.attrs["name"]]), switch)
+        names, is_byte = frozenset([x.attrs["name"]]), x.dtype in ("int8", "uint8")
+        return Values(fills, is_whole, is_whole, is_whole, names, switch, is_byte)
 
     def absorption(self, x: Tensor) -> float:
         """The least factor with which x reaches ops that ignore whatever is vastly negative.
@@ -143,6 +145,7 @@ def _transferred(op: Tensor, given: Sequence[Values]) -> Values:
         is_whole or (op.op != "gather" and all(each.is_counted for each in given)),
         frozenset[str]().union(*names) if is_local(op) and len(names) == len(given) else None,
         _switch(op, given),
+        (is_move(op) or op.op in (*_CHOOSE, "cast")) and all(each.is_byte for each in own),
     )
     if values.switch and not values.switch.is_assumed:
         return replace(values, fills=values.switch.fills)

@@ -17,13 +17,30 @@ from npubridge.lowering.windows import (
 _LANES = 8  # integer kernels read this many channels at a time
 _NPU_LANES = 16
 _LARGE_STRIDE = 4
+_LONG_SIGNAL = 2048  # samples; no image is so wide
 _LARGE_WINDOW = 16  # the mean of so many values can be four times smaller than they are
 
 
 @rule("conv", quantized_only=True)
 def pixels_as_channels(b: Builder, op: Tensor) -> Tensor | None:
     """A strided convolution on few channels reads neighbouring pixels as one, filling its lanes."""
-    x, weight, _ = op.inputs
+    return _stride_as_channels(b, op, op.inputs[0], only_if_faster=True)
+
+
+@rule("conv", quantized_only=True)
+def samples_as_channels(b: Builder, op: Tensor) -> Tensor | None:
+    """A large stride over a long signal reads neighbouring samples as one, or Vela never ends."""
+    x, step, (before, _) = op.inputs[0], op.attrs["strides"][1], op.attrs["pads"][1]
+    if step < _LARGE_STRIDE or x.shape[2] < _LONG_SIGNAL:
+        return None
+    read = (op.shape[2] - 1) * step + op.inputs[1].shape[2] - before
+    length = math.ceil(min(read, x.shape[2]) / step) * step
+    x = b.pad(x, [(0, 0), (0, 0), (0, max(0, length - x.shape[2])), (0, 0)])
+    return _stride_as_channels(b, op, b.slice(x, {2: slice(length)}), only_if_faster=False)
+
+
+def _stride_as_channels(b: Builder, op: Tensor, x: Tensor, only_if_faster: bool) -> Tensor | None:
+    weight = op.inputs[1]
     (down, step), (rows, (before, _)) = op.attrs["strides"], op.attrs["pads"]
     if step == 1 or x.shape[2] % step or groups(op) > 1 or op.attrs["dilations"][1] > 1:
         return None
@@ -32,7 +49,8 @@ def pixels_as_channels(b: Builder, op: Tensor) -> Tensor | None:
     shift = lead * step - before
     taps = math.ceil((shift + width) / step)
     trail = op.shape[2] - 1 + taps - lead - cells
-    if trail < 0 or taps * math.ceil(step * depth / _LANES) >= width * math.ceil(depth / _LANES):
+    is_slower = taps * math.ceil(step * depth / _LANES) >= width * math.ceil(depth / _LANES)
+    if trail < 0 or (is_slower and only_if_faster):
         return None
     weight = b.pad(weight, [(0, 0), (0, 0), (shift, taps * step - shift - width), (0, 0)])
     return b.like(

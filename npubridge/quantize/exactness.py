@@ -33,8 +33,9 @@ def _needs_exactly(op: Tensor, operand: Values, known: Analysis, exact: dict[Ten
 
 
 def _is_number(values: Values) -> bool:
-    """A mask has two values, which any scale holds."""
-    return values.is_counted and not (values.switch and not values.switch.is_assumed)
+    """Eight bits hold a byte as it is, and the two values of a mask."""
+    is_mask = values.switch and not values.switch.is_assumed
+    return values.is_counted and not (values.is_byte or is_mask)
 
 
 def _coordinates(program: Program) -> dict[Tensor, None]:

@@ -19,6 +19,7 @@ from npubridge.targets.toolchain import CompilerOutcome, Job
 from npubridge.tflite.model import Operator
 from npubridge.tflite.reader import read
 
+_MEASURING_SECONDS = 120  # Nobody asked for this run, so it must not hold up the conversion.
 _LAST_LINES = 8  # of a failed compiler's output
 _NOT_WRITTEN = "Nothing was written. Leave out --compile to get the uncompiled file."
 _NOT_MEASURED = "The memory figures are estimates, and the file may not compile."
@@ -66,6 +67,7 @@ class Compiler:
         self._target = target
         self._tool = toolchain(accelerator and accelerator.lower(), target.accelerator, arguments)
         self._consequence = _NOT_MEASURED if for_memory else _NOT_WRITTEN
+        self._seconds = _MEASURING_SECONDS if for_memory else None
         self._command = [*program, *self._tool.accelerator_flags(), *arguments]
         if for_memory:
             self._command += toolchain.memory_flags or ()
@@ -138,7 +140,10 @@ class Compiler:
                 stderr=subprocess.STDOUT,
                 encoding="utf-8",
                 errors="replace",
+                timeout=self._seconds,
             )
+        except subprocess.TimeoutExpired as error:
+            raise self._failure(f"did not finish in {self._seconds} s", "") from error
         except OSError as error:
             raise ConversionError(f"cannot start {self._command[0]}: {error.strerror}.") from error
         if finished.returncode:

@@ -194,8 +194,8 @@ def test_the_examples_of_the_page_run():
 
 def test_the_page_has_each_call_of_the_builder_and_each_limit():
     calls = {name for name in dir(Builder) if not name.startswith("_")}
-    # The three others are for rules.
-    for name in calls - {"op", "like", "note"}:
+    # The others are for rules.
+    for name in calls - {"op", "like", "note", "view", "aligned"}:
         _, *parameters = inspect.signature(getattr(Builder, name)).parameters
         assert f"`{name}({', '.join(parameters)})`" in PAGE
     for stated in re.findall(r"\| ([\d,]+) \|\n", PAGE):

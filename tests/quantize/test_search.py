@@ -96,7 +96,7 @@ def test_compensated_rounding_gains_on_smooth_inputs():
         convert_subgraph(model, calibration=feeds[:32], precision="uint8", effort=effort)
         for effort in ("fast", "balanced")
     )
-    assert "compensated rounding and bias correction" in kept(careful)
+    assert "refitting to earlier error" in kept(careful)
     assert worst_snr(careful, model, fresh) > worst_snr(plain, model, fresh) + 0.2
 
 

@@ -6,7 +6,7 @@ from onnx import TensorProto
 
 from npubridge import convert_subgraph
 from npubridge.targets.arm.micro import TFLITE_MICRO
-from tests.support import Net, op_counts, oracle, random_feeds, snr
+from tests.support import Net, fired, op_counts, oracle, random_feeds, snr, worst_snr
 from tests.targets.judges import assert_micro_agrees, assert_vela_agrees
 from tests.targets.one_ops import one_ops
 
@@ -211,3 +211,14 @@ def test_no_int16_bilinear_resize_is_left_to_the_device():
     result = convert_subgraph(model, "ethos-u55", calibration=feeds, **options)
     assert_micro_agrees(result, [np.moveaxis(feeds[0]["x"], 1, 3)], tolerance=0.01)
     assert not TFLITE_MICRO.has_kernel(one_ops()["int16: resize False 0 1"])
+
+
+@pytest.mark.parametrize(("length", "pads"), [(16000, [0, 0]), (4003, [0, 0]), (4001, [3, 4])])
+def test_vela_finishes_a_large_stride_over_a_long_signal(length, pads):
+    net = Net()
+    y = net.Conv(net.input(1, 1, length), net.normal(8, 1, 10), strides=[5], pads=pads)
+    model = net.model(y)
+    result = convert_subgraph(model, "ethos-u", calibration=random_feeds(model, 8), effort="fast")
+    assert fired(result)["samples_as_channels"]
+    assert worst_snr(result, model, random_feeds(model, 2, seed=2)) > 25
+    assert not [warning for warning in result.report.warnings if "Vela" in warning]

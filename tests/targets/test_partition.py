@@ -131,7 +131,10 @@ def test_cpu_changes_the_plan_and_not_the_file(model, selector):
     result = convert(model, cpu=[selector])
     assert places(result) == [0, None, 1]
     assert "on request" in result.report.ops[1].reason
-    assert result.tflite == convert(model).tflite
+    # Only the metadata, which records the arguments, may differ.
+    plain, (feed,) = convert(model), random_feeds(model, 1)
+    assert [op.op for op in result.report.ops] == [op.op for op in plain.report.ops]
+    np.testing.assert_equal(result.run(feed), plain.run(feed))
 
 
 def test_cpu_finds_a_node_that_was_fused(model):

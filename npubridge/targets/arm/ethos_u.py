@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from npubridge.lowering.alternatives import ALTERNATIVES
 from npubridge.lowering.tiling import resize_by_image
-from npubridge.lowering.tunings import patches_as_rows, row_peak_in_lanes
+from npubridge.lowering.tunings import patches_as_rows, row_peak_in_lanes, samples_as_channels
 from npubridge.targets import facts
 from npubridge.targets.arm.micro import TFLITE_MICRO
 from npubridge.targets.arm.micro_forms import for_micro
@@ -240,7 +240,7 @@ ETHOS_U = Target(
     finishing=(for_micro,),
     cost=_COST,
     weight_formats=WeightFormats(("int8", "int16")),
-    _tunings=(patches_as_rows, row_peak_in_lanes),
+    _tunings=(samples_as_channels, patches_as_rows, row_peak_in_lanes),
     _cpu=TFLITE_MICRO,
     _accelerator="ethos-u55-256",
     _rules_from="Vela 5.2",

@@ -80,11 +80,11 @@ def test_a_pool_over_a_long_signal_needs_no_matrix():
     assert_op("MaxPool", floats(1, 1, 160_000), kernel_shape=[4], strides=[2])
 
 
-def test_max_pool_indices_are_refused_only_if_read():
+def test_max_pool_indices_cost_nothing_unless_read():
     model, _ = one_op("MaxPool", floats(1, 1, 4, 4), outputs=2, kernel_shape=[2, 2])
     del model.graph.output[1]
     assert "max_pool" in op_names(model)
-    assert_refused("y1", "MaxPool", floats(1, 1, 4, 4), outputs=2, kernel_shape=[2, 2])
+    assert "arg_max" not in op_names(model)
 
 
 @pytest.mark.parametrize("sizes", [(2, 3), (3, 4), (5, 7)])

@@ -53,11 +53,11 @@ def test_an_input_can_be_resized(tmp_path):
     assert report.outputs[0].source_shape == (2, 9, 5, 2)
 
 
-def test_other_signatures_are_mentioned(tmp_path):
+def test_other_signatures_are_kept(tmp_path):
     f = signed()
     index = test_state.applying(f, "SIN")
     f.root.signatureDefs.append(table("SignatureDef", signatureKey="train", subgraphIndex=index))
-    assert "['train']" in " ".join(converted(f, tmp_path).report.notes)
+    assert list(converted(f, tmp_path).report.signatures) == ["detect", "train"]
 
 
 def test_nhwc_removes_the_transposes_of_a_channels_first_file(tmp_path):
