@@ -7,7 +7,12 @@ import pytest
 from npubridge.verify import placement
 
 # Files of tests that start other programs, fuzz, or search at length.
-SLOW = ["balance/*", "cli/*", "compatibility/*", "generative/*", "tools/*", "validation/*", "*torch*", "*vela*", "*fuzz*", "*damaged*", "*backend_cases*", "*random*", "*/test_page.py", "*/test_vendor.py", "*/test_mixing.py", "*/test_long_axes.py", "test_packaging.py", "test_manual.py", "test_conversion_pages.py", "test_doc_tables.py"]
+SLOW = [
+    *("balance/*", "cli/*", "compatibility/*", "generative/*", "tools/*", "validation/*"),
+    *("*torch*", "*vela*", "*fuzz*", "*damaged*", "*backend_cases*", "*random*"),
+    *("*/test_page.py", "*/test_vendor.py", "*/test_mixing.py", "*/test_long_axes.py"),
+    *("test_packaging.py", "test_manual.py", "test_conversion_pages.py", "test_doc_tables.py"),
+]
 
 
 def pytest_collection_modifyitems(items):

@@ -133,7 +133,7 @@ class Builds:
     def importance(self, choices: FormChoices, scope: Scope) -> Importance:
         built = self.calibrated(choices, scope)
         program = built.form.program
-        feeds = picked(self.samples, affordable(program.ops(), _IMPORTANCE_WORK, 2, 8), Role.FIT)
+        feeds = picked(self.samples, affordable(program.ops(), _IMPORTANCE_WORK, 2, 20), Role.FIT)
 
         def make() -> Importance:
             measure = partial(importance, program, feeds, built.levels)
