@@ -22,7 +22,7 @@ from npubridge.targets import Target
 _HELD_OUT = 8  # one in so many texts or recordings gives the report's figures, and nothing else
 _GUIDE_TOKENS = 128
 _FEW_STEPS = 8
-_SHORTEST_OPENING = 16  # tokens, of a held-out text
+_OPENING = 32  # tokens, of a held-out text
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,8 @@ class _Amounts:
 
 _AMOUNTS = {
     "fast": _Amounts(2048, 8, 32, 64),
-    "balanced": _Amounts(12288, 24, 128, 256),
-    "best": _Amounts(32768, 64, 512, 1024),
+    "balanced": _Amounts(12288, 16, 64, 256),
+    "best": _Amounts(32768, 48, 256, 1024),
 }
 
 
@@ -111,11 +111,12 @@ def _scored_texts(
     codec: Codec, texts: Sequence[Prompt], plan: Plan, count: int
 ) -> Iterator[Transcript]:
     """Each opens with what a prefill step reads, so that the figures depend on both steps."""
-    for text in texts:
-        tokens = codec.tokens(text)[: plan.cache_length]
-        opening = max(1, min(_SHORTEST_OPENING, len(tokens) // 2))
-        if count > 0:
-            yield Transcript(tokens[: opening + count], {}, {}, opening)
+    waiting = iter(texts)
+    while count > 0 and (
+        tokens := samples.joined(codec, waiting, min(_OPENING + count, plan.cache_length))
+    ):
+        opening = max(1, min(_OPENING, len(tokens) // 2))
+        yield Transcript(tokens, {}, {}, opening)
         count -= len(tokens) - opening
 
 
@@ -141,7 +142,7 @@ def _signatures(
         share = amounts.tokens // len(plan.prefill_lengths)
         first = {
             f"{ports.PREFILL}{rows}": step(
-                rows, min(max(_FEW_STEPS, share // rows), amounts.decode_steps), scored=0
+                rows, max(_FEW_STEPS, min(share // rows, amounts.decode_steps // 2)), scored=0
             )
             for rows in plan.prefill_lengths
         }

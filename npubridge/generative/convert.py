@@ -11,7 +11,9 @@ from npubridge.errors import ConversionError
 from npubridge.generative.codec import Codec, Prompt
 from npubridge.generative.loading import load_codec, load_model, needing_the_extra
 from npubridge.generative.result import GenerativeResult
+from npubridge.options import Options
 from npubridge.targets import Target
+from npubridge.targets.kernels import Kernels
 
 _PREFILL_LENGTH, _CACHE_LENGTH = 128, 1024  # by default, where the model has so many positions
 _CACHE_TYPES = {"dynamic": "int8", "mixed": "int8", "float16": "float32"}  # or else the precision
@@ -41,7 +43,7 @@ def convert_generative(
         precision = "dynamic" if make_options(target).target.is_cpu else "mixed"
     arguments: dict[str, Any] = {"weight_bits": weight_bits, "op_precision": op_precision}
     options = make_options(target, precision=precision, effort=effort, **arguments)
-    arguments |= {"precision": options.precision, "effort": options.effort}
+    arguments |= {"precision": _activations(options), "effort": options.effort}
     arguments |= {"strict": strict, "progress": progress}
     cache_dtype = cache_dtype or _CACHE_TYPES.get(options.precision, options.precision)
     if cache_dtype not in (types := ("int8", "uint8", "int16", "float32")):
@@ -59,6 +61,15 @@ def convert_generative(
     plan = Plan(lengths, cache_length, cache_dtype, is_guided and not op_precision)
     result: GenerativeResult = built(model, codec, options.target, prompts, plan, arguments)
     return result
+
+
+def _activations(options: Options) -> str:
+    """The search for a mix sees one step's error, and not what the cache hands on to later ones.
+
+    So where the target runs int16, only the weights and the cache are narrow.
+    """
+    is_wide = options.precision == "mixed" and Kernels(options.target, "mixed").runs("int16")
+    return "int16" if is_wide and "int16" in options.target.precisions else options.precision
 
 
 def _prompts(calibration: Iterable[Prompt]) -> list[Prompt]:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from npubridge.errors import ConversionError
 from npubridge.generative import ports
 from npubridge.generative.attention import CacheForm, Channels
 from npubridge.generative.codec import Codec, Prompt
@@ -55,14 +56,24 @@ def packed(codec: Codec, texts: Sequence[Prompt], length: int, most: int) -> lis
 
     The first token acts unlike any other, so each starts as a prompt does: plain, or as a chat.
     """
-    total = sum(len(codec.tokens(text)) for text in islice(texts, most))
-    waiting, gap, sequences = cycle(texts), codec.tokens("\n\n", is_start=False), []
-    for index in range(max(_MIN_SEQUENCES, math.ceil(min(total, most) / length))):
-        tokens = codec.tokens(next(waiting), chat=codec.has_chat and index % 3 == 2)
-        while len(tokens) < length:
-            tokens += gap + codec.tokens(next(waiting), is_start=False)
-        sequences.append(tokens[:length])
-    return sequences
+    total = sum(len(codec.tokens(text, is_start=False)) for text in islice(texts, most))
+    if not total:
+        raise ConversionError("the tokenizer finds no tokens in `calibration`. Give other texts.")
+    waiting, count = cycle(texts), max(_MIN_SEQUENCES, math.ceil(min(total, most) / length))
+    return [joined(codec, waiting, length, codec.has_chat and n % 3 == 2) for n in range(count)]
+
+
+def joined(codec: Codec, texts: Iterator[Prompt], length: int, chat: bool = False) -> list[int]:
+    """So many tokens of the next texts, or all that are left."""
+    tokens: list[int] = []
+    for text in texts:
+        if tokens:
+            tokens += codec.tokens("\n\n", is_start=False) + codec.tokens(text, is_start=False)
+        else:
+            tokens = codec.tokens(text, chat=chat)
+        if len(tokens) >= length:
+            break
+    return tokens[:length]
 
 
 def transcript_of(steps: Steps, tokens: list[int]) -> Transcript:
@@ -122,7 +133,7 @@ def step_feeds(
     # Prompts are mostly short, so each doubling of the position is as likely as any other.
     order = np.argsort(generator.exponential(size=len(later)) * [start for _, start in later])
     chosen = list(islice(chain(firsts[: max(2, most // 4)], (later[i] for i in order)), most))
-    # The first one stays, since it is always among those that set the ranges.
-    for index in (0, *1 + generator.permutation(len(chosen) - 1)):
+    # Two starts stay in front, so that one always sets the ranges and one always judges them.
+    for index in [0, 1, *2 + generator.permutation(len(chosen[2:]))][: len(chosen)]:
         transcript, start = chosen[index]
         yield transcript.feed(start, rows, cache_length)

@@ -127,7 +127,7 @@ def test_a_dynamic_file_has_its_weights_once_and_an_int8_cache(family):
 
 @pytest.mark.parametrize(("family", "target"), [("llama", "hexagon"), ("whisper", "apu")])
 def test_each_step_of_a_static_file_is_one_subgraph(family, target):
-    report = converted(family, target, "int16").report
+    report = converted(family, target, "mixed").report
     assert [each.subgraphs for each in report.signatures.values()] == [1, 1]
     assert report.npu_mac_share > 0.99
     ports = [p for each in report.signatures.values() for p in (*each.inputs, *each.outputs)]
