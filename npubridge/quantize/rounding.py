@@ -26,7 +26,7 @@ _THOROUGH = 6  # times as many of both, where weights are a large part of the er
 _BLOCK = 24
 _FEW_COLUMNS = 64
 _COARSER = np.linspace(1, 1.25, 24)  # the scales that are tried for so few, over the finest
-_MIN_ROWS = 256  # for a regression
+_MIN_ROWS = 256  # for a regression, which also needs twice as many rows as columns
 _TRUST = 0.35  # the share of it that is applied, since rows of one sample repeat each other
 
 
@@ -77,7 +77,7 @@ def fitted_weights(
         return held.reshape(arranged).transpose(0, 4, 3, 1, 2).reshape(filters, -1)
 
     adapted = original = as_held(rows)
-    if seen.errors is not None and length >= _MIN_ROWS:
+    if seen.errors is not None and length >= max(_MIN_ROWS, 2 * rows.shape[1] * (not thorough)):
         explained = np.linalg.solve(covariance, centred.swapaxes(1, 2) @ seen.errors / length)
         adapted = original + _TRUST * explained.astype(np.float32) @ original
         rows = as_rows(adapted)

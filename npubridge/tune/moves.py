@@ -12,7 +12,7 @@ from npubridge.lowering.activations import gelu_as_cubic
 from npubridge.tune.choices import Choices, Rounding, Scope
 from npubridge.tune.forms import is_long
 from npubridge.tune.proposal import Move, Position, Proposal
-from npubridge.tune.score import gate_cost
+from npubridge.tune.score import USABLE_DB, gate_cost
 from npubridge.tune.widening import widen
 
 # Above this, no rewrite of a transformer is worth the ops that it adds.
@@ -163,7 +163,14 @@ def round_weights(at: Position, *, try_both: bool) -> Iterator[Proposal]:
     yield Proposal(
         _ROUNDINGS[first], [other], Scope.TUNING, undoes=is_fitted, is_favoured=not is_fitted
     )
-    if try_both or module.options.weight_bits < 8:
+    if (
+        at.best.clip_penalty
+        and not at.is_transformer
+        and at.score(Scope.TUNING).worst_db < USABLE_DB
+    ):
+        unclipped = replace(at.best, clip_penalty=None, rounding="refitted")
+        yield Proposal(_ROUNDINGS["refitted"], [unclipped], Scope.TUNING)
+    elif try_both or module.options.weight_bits < 8:
         second: Rounding = "compensated" if first == "refitted" else "refitted"
         yield Proposal(_ROUNDINGS[second], [replace(at.best, rounding=second)], Scope.TUNING)
 

@@ -45,9 +45,9 @@ class Position:
 
     @property
     def usual_rounding(self) -> Rounding:
-        """A transformer's layers are too wide for a regression on so few samples."""
+        """A transformer is too wide for refitting, and clipping gives it rare, large errors."""
         is_narrow = self.module.kernels.quantized and not self.is_transformer
-        return "refitted" if is_narrow else "compensated"
+        return "refitted" if is_narrow and not self.best.clip_penalty else "compensated"
 
     def score(self, scope: Scope, objective: Objective | None = None) -> Score:
         return self.evaluator.scores([self.best], scope, objective or self.objective)[0]
