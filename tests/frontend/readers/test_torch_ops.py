@@ -149,6 +149,15 @@ def test_random_numbers_are_an_input():
     np.testing.assert_allclose(got["output"], [[4, 4, 4]])
 
 
+@pytest.mark.parametrize("chance", [(), (0.5,), (0.55,), (torch.full((1, 4), 0.5),)])
+def test_a_coin_that_is_tossed_in_place_ignores_the_old_values(chance):
+    model = net(lambda self, x: x * torch.empty_like(x).bernoulli_(*chance))
+    for source in (model, torch.export.export(model, (torch.ones(1, 4),))):
+        result = in_float(source, shapes=(1, 4))
+        (got,) = result.run({"x": [[1, 2, 3, 4]], "noise": [[0.1, 0.4, 0.6, 0.9]]}).values()
+        np.testing.assert_array_equal(got, [[1, 2, 0, 0]])
+
+
 def test_half_floats_are_computed_in_float32():
     model, x = net(lambda self, x: self.fc(x.half()), fc=nn.Linear(4, 3).half()), torch.randn(1, 4)
     for source in (model, torch.export.export(model, (x,))):

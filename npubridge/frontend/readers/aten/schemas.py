@@ -9,10 +9,12 @@ from torch.utils._pytree import tree_map_only
 
 HALVES = (torch.float16, torch.bfloat16)
 _aten = torch.ops.aten
-# Ops in place whose plain form has another name.
+# Ops in place whose plain form has another name, or other arguments.
 _PLAIN_FORMS = {
     "zero_": torch.zeros_like,
     "normal_": _aten.normal_functional,
+    # Without a chance, the plain form would take the tensor's values for it.
+    "bernoulli_": lambda x, p=0.5, generator=None: _aten.bernoulli(x, p),
     "copy_": lambda target, source, non_blocking=False: source,
     "_index_put_impl_": lambda x, at, values, accumulate=False, unsafe=False: _aten.index_put(
         x, at, values, accumulate
