@@ -78,7 +78,8 @@ def measured(
         run = _runner(entry, Session(write(copy), model=copy), copy) if copy else own("xnnpack")
         by_frame = _rolled_out(entry, run, frames, feeds)
         tests = [(feed, wanted) for feed, wanted in tests if id(feed) in by_frame]
-        results, of_file = [by_frame[id(feed)] for feed, _ in tests], []
+        results = [by_frame[id(feed)] for feed, _ in tests]
+        of_file = of_file[: len(tests)] if copy else []
     else:
         results = _in_blocks(entry, copy, feeds) if copy else of_file
     expected = [wanted for _, wanted in tests]
@@ -88,6 +89,7 @@ def measured(
             port,
             outcome.form.program.outputs[name],
             *([each[name] for each in side] for side in (expected, results, of_file)),
+            is_sequence=bool(frames),
         )
         for port in ports
         for name in [entry.prefix + port.name]
@@ -97,13 +99,17 @@ def measured(
     return Measured(outputs, metric, len(tests), len(frames))
 
 
+def _states(entry: Entry) -> dict[str, str]:
+    """The output that feeds each state, by their names in the module."""
+    return {entry.prefix + n: entry.prefix + p.state for n, p in entry.inputs.items() if p.state}
+
+
 def _sequence(entry: Entry, tests: Tests, samples: Sequence[Sample]) -> Sequence[Sample]:
     """The samples up to the last affordable test, if each has the state that the last left."""
     if not entry.has_state or not samples:
         return ()
     places = {id(sample): index for index, sample in enumerate(samples)}
-    states = {entry.prefix + n: entry.prefix + p.state for n, p in entry.inputs.items() if p.state}
-    feed, wanted = tests[0]
+    states, (feed, wanted) = _states(entry), tests[0]
     for after in samples[places[id(feed)] + 1 :][:1]:
         if (
             worst_agreement_db({n: wanted[out] for n, out in states.items()}, after)
@@ -117,9 +123,8 @@ def _sequence(entry: Entry, tests: Tests, samples: Sequence[Sample]) -> Sequence
 def _rolled_out(
     entry: Entry, run: Run, frames: Sequence[Sample], kept: Sequence[Feed]
 ) -> dict[int, Outputs]:
-    states = {entry.prefix + n: entry.prefix + p.state for n, p in entry.inputs.items() if p.state}
     state: Feed = {}
-    found, wanted = {}, set(map(id, kept))
+    states, found, wanted = _states(entry), {}, set(map(id, kept))
     for frame in frames:
         results = run({**frame, **state})
         state = {name: results[output] for name, output in states.items()}
@@ -165,13 +170,18 @@ def _with_errors(
     wanted: Sequence[Array],
     got: Sequence[Array],
     of_file: Sequence[Array],
+    *,
+    is_sequence: bool,
 ) -> PortEntry:
     meter = Meter(tensor, wanted[:_METER_SAMPLES])
     energies = np.array(list(map(meter.energies, wanted, got)))
     total = energies.sum(axis=0)
     if of_file:
         in_file = sum(map(meter.energies, wanted, of_file), np.zeros_like(total))
-        excess = in_file[:, 1] - _CHANCE * energies[: len(of_file), :, 1].sum(axis=0)
+        noise = energies[..., 1]
+        # In a sequence the copy had another state than the file, so any frame's noise is usual.
+        usual = len(of_file) * noise.max(axis=0) if is_sequence else noise[: len(of_file)].sum(0)
+        excess = in_file[:, 1] - _CHANCE * usual
         total[:, 1] += np.maximum(excess, 0) * len(wanted) / len(of_file)
     pairs = (*zip(wanted, got, strict=True), *zip(wanted, of_file, strict=False))
     parts, varying = meter.parts_db(total), meter.varying_db(total)

@@ -5,6 +5,7 @@ import pytest
 
 from npubridge import ConversionError, convert_subgraph, fusions, register_fusion
 from npubridge.execute import cores, runner
+from npubridge.pipeline import convert
 from tests.quantize.test_search import SPREAD, uneven, unseen_snr
 from tests.support import Net, oracle, random_feeds, snr, worst_snr
 
@@ -146,6 +147,24 @@ def test_a_state_has_one_scale_and_its_error_is_that_of_a_sequence(precision):
     real = snr(rolled_out(lambda feed: oracle(model, [feed])[0]), rolled_out(result.run))
     assert result.report.checked_samples == len(frames) // 4
     assert result.report.outputs[0].snr_db == pytest.approx(real, abs=3)
+
+
+def test_a_fault_in_the_file_alone_shows_in_the_error_of_a_sequence(monkeypatch):
+    def swapping(file, target):
+        for op in file.operators:
+            for x in op.inputs:
+                if x.is_constant and x.size == 16 * 8:
+                    x.data = x.value[::-1].copy()
+        return file
+
+    monkeypatch.setattr(convert, "finished", swapping)
+    net = Net()
+    x, h = net.input(1, 16, name="x"), net.input(1, 16, name="h")
+    new = net.Add(net.Mul(h, 0.5), x, name="new")
+    model = net.model(net.MatMul(new, net.normal(16, 8), name="y"), new)
+    frames = [{"x": feed["x"]} for feed in random_feeds(model, 32)]
+    result = convert_subgraph(model, calibration=frames, state={"h": new}, effort="fast")
+    assert result.report.outputs[0].snr_db < 6
 
 
 def test_parallel_branches_cost_work_in_proportion(monkeypatch):
