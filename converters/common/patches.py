@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from npubridge.converters.common.operands import positions
+from npubridge.converters.common.run_time_places import MAX_COMPARISONS
 from npubridge.errors import ConversionError
 from npubridge.ir.arranger import MAX_INDICES, Ints
 from npubridge.ir.builder import Builder, PadList
@@ -17,9 +18,6 @@ from npubridge.ir.ops.spatial import spans
 from npubridge.ir.ops.spec import require
 from npubridge.ir.tensor import Array, Shape, Tensor
 from npubridge.ir.windowing import Window, members, spaced
-
-# Of run-time indices with the places that they may name.
-_MAX_COMPARISONS = 2**27
 
 
 @dataclass(frozen=True)
@@ -157,10 +155,10 @@ def _last_writers(b: Builder, places: Tensor, numbers: Tensor, count: int) -> Te
         writers = np.zeros((places.shape[0], count), np.int32)
         np.put_along_axis(writers, places.value, numbers.value, 1)
         return b.constant(writers)
-    if places.size * count > _MAX_COMPARISONS:
+    if places.size * count > MAX_COMPARISONS:
         raise ConversionError(
             f"its indices may lie anywhere, which needs {places.size * count:,} comparisons; the "
-            f"limit is {_MAX_COMPARISONS:,}. Give it the indices straight from a max pool, and "
+            f"limit is {MAX_COMPARISONS:,}. Give it the indices straight from a max pool, and "
             "the size of that pool's input."
         )
     hits = b.binary("equal", b.unsqueeze(places, [1]), positions(b, count, 1, 3))

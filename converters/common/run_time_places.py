@@ -16,7 +16,7 @@ from npubridge.ir.tensor import Array, Tensor
 
 _LOOK_BACK = 24  # ops
 _INDEX_TYPES = ("int32", "int64")
-_MAX_COMPARISONS = 2**27  # of run-time indices with the places that they may name
+MAX_COMPARISONS = 2**27  # of run-time indices with the places that they may name
 CONSTANT = -1  # the number of no unknown
 
 
@@ -84,10 +84,10 @@ def _keeps_terms(op: Tensor) -> bool:
 
 
 def check_comparisons(count: int, writes: int) -> None:
-    if count > _MAX_COMPARISONS:
+    if count > MAX_COMPARISONS:
         raise ConversionError(
             f"its indices are only known at run time, and placing {writes:,} updates would need "
-            f"{count:,} comparisons; the limit is {_MAX_COMPARISONS:,}. "
+            f"{count:,} comparisons; the limit is {MAX_COMPARISONS:,}. "
             "Index whole rows rather than single elements, or cut the graph before this node."
         )
 
