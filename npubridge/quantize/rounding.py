@@ -77,10 +77,12 @@ def fitted_weights(
         return held.reshape(arranged).transpose(0, 4, 3, 1, 2).reshape(filters, -1)
 
     adapted = original = as_held(rows)
+    # Restoring the mean alone would take from a ReLU network the feedback that holds its gain.
+    wanted_mean = seen.mean
     if seen.errors is not None and length >= max(_MIN_ROWS, 2 * rows.shape[1] * (not thorough)):
         explained = np.linalg.solve(covariance, centred.swapaxes(1, 2) @ seen.errors / length)
         adapted = original + _TRUST * explained.astype(np.float32) @ original
-        rows = as_rows(adapted)
+        rows, wanted_mean = as_rows(adapted), seen.exact_mean
     if op in recipe.quants and recipe.types[op] in QUANTIZED:
         y = max((recipe.quants[layer] for layer in layers), key=lambda quant: quant.scale)
         scales, zero = weights.weight_grid(op, recipe, rows, bias, x, y)
@@ -97,7 +99,7 @@ def fitted_weights(
     else:
         steps = as_held(np.repeat(scales, rows.shape[1] // scales.shape[1], axis=1))
     whole = _round_in_turn(adapted, steps, feedback, limits)
-    shift = seen.exact_mean @ original - seen.mean @ (whole * steps)
+    shift = wanted_mean @ original - seen.mean @ (whole * steps)
     bias = bias + shift.reshape(count, -1, filters // count).sum(axis=1).ravel() * x.scale
     codes = as_rows((whole + zero).astype("uint8" if x.dtype == "uint8" else "int8"))
     ends = list(accumulate((layer.shape[-1] for layer in layers), initial=0))

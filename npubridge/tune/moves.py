@@ -12,12 +12,13 @@ from npubridge.lowering.activations import gelu_as_cubic
 from npubridge.tune.choices import Choices, Rounding, Scope
 from npubridge.tune.forms import is_long
 from npubridge.tune.proposal import Move, Position, Proposal
-from npubridge.tune.score import USABLE_DB, gate_cost
+from npubridge.tune.score import gate_cost
 from npubridge.tune.widening import widen
 
 # Above this, no rewrite of a transformer is worth the ops that it adds.
 _GOOD_DB = {"int8": 25.0, "uint8": 25.0, "int16": 35.0}
 _NOISE_DB = 10.0  # below this, even a fast conversion equalizes
+_REGAINED_DB = 0.75  # Equalization burdens the weights, and fitting them later makes up for that.
 _SAME_DB = 50.0  # a rewrite that agrees less with the float model has changed its result
 _ROUNDINGS = {
     "compensated": "compensated rounding and bias correction",
@@ -106,7 +107,7 @@ def equalize(at: Position, *, peak_weights: Sequence[float]) -> Iterator[Proposa
         return
     plain = replace(at.best, peak_weight=peak_weights[0])
     if at.builds.equalization(plain, Scope.FIT).factors:
-        yield Proposal("equalization", [plain], is_favoured=True)
+        yield Proposal("equalization", [plain], is_favoured=True, allowance_db=_REGAINED_DB)
     if offers := _worthwhile_gates(at, plain):
         gates = at.builds.gates(plain.form, Scope.FIT)
         kinds = sorted(
@@ -163,16 +164,17 @@ def round_weights(at: Position, *, try_both: bool) -> Iterator[Proposal]:
     yield Proposal(
         _ROUNDINGS[first], [other], Scope.TUNING, undoes=is_fitted, is_favoured=not is_fitted
     )
-    if (
-        at.best.clip_penalty
-        and not at.is_transformer
-        and at.score(Scope.TUNING).worst_db < USABLE_DB
-    ):
+    if at.best.clip_penalty and module.kernels.quantized and not at.is_transformer:
         unclipped = replace(at.best, clip_penalty=None, rounding="refitted")
         yield Proposal(_ROUNDINGS["refitted"], [unclipped], Scope.TUNING)
-    elif try_both or module.options.weight_bits < 8:
+    elif (
+        try_both
+        or module.options.weight_bits < 8
+        or (first, at.best.rounding) == ("refitted", "nearest")
+    ):
         second: Rounding = "compensated" if first == "refitted" else "refitted"
-        yield Proposal(_ROUNDINGS[second], [replace(at.best, rounding=second)], Scope.TUNING)
+        option, is_plain = replace(at.best, rounding=second), at.best.rounding == "nearest"
+        yield Proposal(_ROUNDINGS[second], [option], Scope.TUNING, is_favoured=is_plain)
 
 
 def rescue(at: Position) -> Iterator[Proposal]:

@@ -22,6 +22,7 @@ class Proposal:
     objective: Objective | None = None  # if not the search's own
     undoes: bool = False  # the options lack the step that is named, and the best so far has it
     is_favoured: bool = False  # the options win a tie
+    allowance_db: float = 0.0  # favoured options win though they are this much worse
     is_needed: bool = False  # the first option is taken without a score
 
 

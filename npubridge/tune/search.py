@@ -62,7 +62,9 @@ def search(module: Module, samples: Sequence[Sample]) -> Outcome:
             # Chance must not overrule what theory favours, nor bring in what it does not.
             error = at.evaluator.error_db(at.best, candidates[best], proposal.scope)
             if proposal.is_favoured:
-                is_taken = ranks[best] > objective.rank(scores[0], error * (not proposal.undoes))
+                is_taken = ranks[best] > objective.rank(
+                    scores[0], max(error * (not proposal.undoes), proposal.allowance_db)
+                )
             else:
                 is_taken = objective.rank(scores[best], error * (not proposal.objective)) > ranks[0]
             step = _step(proposal, scores[0], scores[best], is_taken)
