@@ -18,6 +18,7 @@ from npubridge.ir.program import Program
 from npubridge.ir.sets import DisjointSets
 from npubridge.ir.tensor import QUANTIZED, Array, Interval, Tensor
 from npubridge.quantize.channels import FROZEN, clamp_of, is_one_sided
+from npubridge.quantize.gates import with_factors
 from npubridge.quantize.ranges import channel_extremes, headrooms
 from npubridge.quantize.sensitivity import Importance
 from npubridge.quantize.statistics import Statistics
@@ -73,7 +74,11 @@ def equalized(
     classes: Mapping[Tensor, Array],
     reaches: Mapping[Tensor, Array],
     importance: Importance,
+    given: Mapping[Tensor, Array],
 ) -> Equalization:
+    """`given` has factors that some tensors get first, whatever their class."""
+    reaches = {t: own * given.get(t, 1) for t, own in reaches.items()}
+    importance = with_factors(importance, given)
     count = 1 + max((int(own.max()) for own in classes.values()), default=FROZEN)
     tensors, scale_of = list(reaches), _scale_numbers(program, types)
     if not tensors:
@@ -113,6 +118,7 @@ def equalized(
     noise = ends.sum(axis=0)[scales] ** 2 * harm / factors[owners] ** 2
     cuts, factors = np.cumsum(sizes)[:-1], (factors * signs).astype(np.float32)
     changed = {t: factors[own] for t, own in classes.items() if (factors[own] != 1).any()}
+    changed |= {t: (own * changed.get(t, 1)).astype(np.float32) for t, own in given.items()}
     spans = {
         t: (-float(own[0].max()), float(own[1].max()))
         for t, own in zip(tensors, np.split(stored, cuts, axis=1), strict=True)

@@ -20,6 +20,7 @@ from npubridge.quantize.calibrate import Calibration, calibrate
 from npubridge.quantize.channels import channel_classes
 from npubridge.quantize.equalize import Equalization, channel_ranges, equalized
 from npubridge.quantize.figure import level
+from npubridge.quantize.gates import gate_factors
 from npubridge.quantize.graph import is_gate
 from npubridge.quantize.guards import limit_roots
 from npubridge.quantize.layerwise import compensated_weights
@@ -171,7 +172,10 @@ class Builds:
             useful = ranges.useful_ranges(program, types, seen)
             reaches = channel_ranges(program, types, seen, useful, choices.peak_weight or 1.0)
             found = self.importance(choices.form, scope)
-            return equalized(program, types, classes, reaches, found)
+            given = gate_factors(
+                program, types, reaches, {op for uses in planner.shared for op in uses}
+            )
+            return equalized(program, types, classes, reaches, found, given)
 
         rest = scope, choices.peak_weight, choices.gates
         return self._once("equalization", choices.form, rest, make)

@@ -184,3 +184,14 @@ def test_a_long_stream_is_read_once_and_its_last_sample_counts():
     assert result.report.calibration_samples == 300
     assert result.report.inputs[0].scale > 50 / 255
     assert op_counts(result)["QUANTIZE"] == 0
+
+
+def test_a_gate_that_barely_opens_keeps_its_channel():
+    """The weights after it make up for a gate of 0.01, which is under three steps of 1/255."""
+    net = Net()
+    opening = np.geomspace(0.01, 0.5, 8, dtype=np.float32)
+    x = net.Relu(net.conv(net.input(1, 8, 6, 5), 8, 8))
+    weights = net.normal(8, 8, 1, 1, scale=0.05) * opening[:, None, None, None]
+    gate = net.Clip(net.Conv(net.GlobalAveragePool(x), weights, opening), 0, 1)
+    model = net.model(net.Conv(net.Mul(x, gate), net.normal(8, 8, 1, 1) / opening[:, None, None]))
+    assert unseen_snr(model, "apu")[0] > 27
