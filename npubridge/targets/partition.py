@@ -1,7 +1,7 @@
 """Grouping the operators that a target takes into subgraphs, with a reason for every other."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from npubridge.ir.tensor import Tensor
@@ -15,6 +15,8 @@ _FORCED = Refusal("it was sent to the CPU on request", "Leave it out of `cpu`.")
 _STRANDED = Refusal(
     "it only passes integers between CPU ops", "Accept it; it costs next to nothing."
 )
+
+_NOTABLE_SHARE = 0.05  # of all work; users expect so much to stay, whatever a crossing costs
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,7 @@ def _placed(
         subgraphs = {turn: ops for turn, ops in subgraphs.items() if not turn}
     size = len if target.ranks_by_op_count else _work
     ranked = sorted(subgraphs, key=lambda turn: -size(subgraphs[turn]))
+    notable = _NOTABLE_SHARE * _work(model.operators)
     for rank, turn in enumerate(ranked):
         ops, refusal = subgraphs[turn], None
         if len(ops) < min_size:
@@ -75,7 +78,7 @@ def _placed(
             reason = f"{target.name} runs only the {target.max_subgraphs} largest subgraphs"
             reason += ", by their number of ops" * target.ranks_by_op_count
             refusal = Refusal(reason, "Remove the CPU ops that split the graph.")
-        elif rank and _work(ops) < target.crossing_cost * _crossings(ops, readers):
+        elif rank and _work(ops) < min(target.crossing_cost * _crossings(ops, readers), notable):
             reason = "its subgraph does too little work to pay for entering and leaving it"
             refusal = Refusal(reason, "It moves back once the CPU ops around it are gone.")
         if refusal:
@@ -136,7 +139,7 @@ def _grouped(
     return dict(subgraphs)
 
 
-def _work(ops: list[Operator]) -> int:
+def _work(ops: Sequence[Operator]) -> int:
     return sum(op.macs + op.output.size for op in ops if op.name != "RESHAPE")
 
 

@@ -18,7 +18,7 @@ from npubridge.tune.widening import widen
 # Above this, no rewrite of a transformer is worth the ops that it adds.
 _GOOD_DB = {"int8": 25.0, "uint8": 25.0, "int16": 35.0}
 _NOISE_DB = 10.0  # below this, even a fast conversion equalizes
-_REGAINED_DB = 0.75  # Equalization burdens the weights, and fitting them later makes up for that.
+_REGAINED_DB = 0.3  # Equalization burdens the weights, and fitting them later makes up for that.
 _SAME_DB = 50.0  # a rewrite that agrees less with the float model has changed its result
 _ROUNDINGS = {
     "compensated": "compensated rounding and bias correction",
