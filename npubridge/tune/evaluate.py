@@ -53,7 +53,8 @@ class _Results:
 
     def quality(self, samples: Sequence[Sample]) -> float:
         ratios = self.ratios(samples)
-        return (min(ratios[: self.outputs]) + statistics.fmean(filter(math.isfinite, ratios))) / 2
+        # Sure answers look exact however noisy their logits are, until an unsure one comes.
+        return (min(ratios) + statistics.fmean(filter(math.isfinite, ratios))) / 2
 
 
 class Evaluator:

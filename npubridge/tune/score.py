@@ -24,7 +24,7 @@ _LEAST_GAIN_DB = 0.2  # a smaller difference is a tie
 
 @dataclass(frozen=True)
 class Score:
-    quality: float  # dB: halfway between the worst output and the mean of all probes
+    quality: float  # dB: halfway between the worst of all probes and their mean
     worst_db: float
     cost: float  # the target's estimate of the time
     metric: float | None = None  # the user's own
