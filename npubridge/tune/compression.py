@@ -57,7 +57,11 @@ def with_four_bits(
     harms = {op: sum(known.get(use, 0.0) for use in uses[op]) for op in choices if known}
     # Large addends, such as position embeddings, are halved, and their bytes go to the weights.
     addends = [op for op in program.ops() if recipe.formats and _has_large_addend(op, recipe.types)]
-    chosen = formats.allocate(choices, harms, 2 * sum(op.inputs[1].size for op in addends))
+    spare = 2 * sum(op.inputs[1].size for op in addends)
+    # Fitting gives a bias to each dynamic layer that had none, and the budget pays for that too.
+    layers = (next(filter(is_weighted, uses[op]), None) for op in choices if op in recipe.formats)
+    spare -= sum(op.inputs[2].value.nbytes for op in layers if op and not op.inputs[2].value.any())
+    chosen = formats.allocate(choices, harms, spare)
     narrow = [op for op, each in chosen.items() if each.bits == 4]
     saved = sum(weights_of(op).size for op in narrow) // 2
     by_estimate = "of flash once Vela has compressed them, by estimate"
