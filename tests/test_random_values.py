@@ -16,6 +16,7 @@ from tests.special_values import LOWEST, TypedNet
 from tests.support import oracle, snr
 
 SEEDS = range(*map(int, os.environ.get("NPUBRIDGE_SEEDS", "0:60").split(":")))
+ONCE_FAILED = (536, 598, 888, 897, 1037, 1386, 1587, 1882)
 SETTINGS = [("apu", "int8"), ("xnnpack", "int8"), ("edgetpu", "int8"), ("ethos-u", "int8")]
 SETTINGS += [("ethos-u", "int16"), ("apu", "uint8"), ("apu", "mixed"), ("xnnpack", "float32")]
 RIGHT_DB, FILL = 12, 1000
@@ -134,7 +135,7 @@ def is_right(wanted, got, is_whole):
     return snr(wanted[~is_fill], got[~is_fill]) > RIGHT_DB
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", sorted({*SEEDS, *ONCE_FAILED}))
 def test_a_file_is_right_or_warned_of_or_refused(seed, record_property):
     grower = Grower(seed)
     model, (target, precision) = grower.model(), grower.pick(SETTINGS)

@@ -15,7 +15,7 @@ from npubridge.ir.tensor import Array, Tensor
 from npubridge.ir.values import HIDDEN, Analysis
 from npubridge.report.text import counted
 
-_PADDED_FEEDS = 12  # and twice as many where rows may be shorter
+_PADDED_FEEDS = 12
 _HIDING = 50.0  # a score that is lowered by this much has no weight left
 
 # From an input's value and a number of tokens, the value that hides all later tokens.
@@ -54,10 +54,12 @@ def padded_samples(program: Program, samples: Sequence[Sample], notes: list[str]
         )
         if (shorten := next(hiding, None)) is None:
             continue
-        # A text has two tokens at least, but a mean may be over one.
-        least = 2 if any(map(Analysis().absorption, masks)) else 1
-        few = picked(samples, _PADDED_FEEDS * 2 // least, Role.FIT, Role.VALIDATION)
-        lengths = _lengths(least, max(usual.shape[-1:] + masks[0].shape[-1:]), len(few))
+        # A mean over few tokens varies far more than attention over them, so it gets more samples.
+        is_pooled = not any(map(Analysis().absorption, masks))
+        few = picked(samples, _PADDED_FEEDS * (1 + 2 * is_pooled), Role.FIT, Role.VALIDATION)
+        single = max(1, len(few) // 2 * is_pooled)
+        tokens = max(usual.shape[-1:] + masks[0].shape[-1:])
+        lengths = [1] * single + _lengths(tokens, len(few) - single)
         feeds = ({**s, name: shorten(s[name], n)} for s, n in zip(few, lengths, strict=True))
         added += stored(feeds, few[0].file, few[0].signature)
         notes.append(
@@ -98,7 +100,7 @@ def _marked(value: Array, length: int, mark: float) -> Array:
     return padded
 
 
-def _lengths(least: int, tokens: int, count: int) -> list[int]:
-    """They rise by equal ratios, since short rows differ most from full ones."""
-    rising = (round(least * (tokens / least) ** (place / count)) for place in range(count))
+def _lengths(tokens: int, count: int) -> list[int]:
+    """They rise from two by equal ratios, since short rows differ most from full ones."""
+    rising = (round(2 * (tokens / 2) ** (place / count)) for place in range(count))
     return [max(1, min(length, tokens - 1)) for length in rising]

@@ -187,6 +187,8 @@ class QuantizedGraph:
             quant = self.typed[x].quant
             if self.recipe.types and (quant or (x in self._rounded and bounds(x)[0] <= 0)):
                 inputs[index] = guarded(op, x, inputs[index], quant)
+        if op.op == "sigmoid" and self._known[op.inputs[0]].fills[0] < 16 * HIDDEN:
+            inputs = [_bounded(inputs[0], (HIDDEN, math.inf), op)]  # XNNPACK's gives NaN far below.
         # Depthwise weights are few, and change their order as they are written.
         if op in self.recipe.halved and not is_depthwise(op):
             inputs = [self._halved(tensor) for tensor in inputs]
