@@ -34,7 +34,8 @@ class Quant:
         return (low - self.zero) * self.scale, (high - self.zero) * self.scale
 
     def encode(self, real: Array) -> Array:
-        steps = np.asarray(np.asarray(real) / np.float32(self.scale))
+        with np.errstate(over="ignore"):  # A fill is clipped below.
+            steps = np.asarray(np.asarray(real) / np.float32(self.scale))
         np.rint(steps, out=steps)
         steps += self.zero
         return steps.clip(*QUANTIZED[self.dtype], out=steps).astype(self.dtype)

@@ -1,6 +1,7 @@
 """Bundles, validation and firmware of a file with several entry points."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -56,9 +57,13 @@ def test_each_signature_expects_what_litert_gives_through_it(both, bundle):
 
 
 @pytest.mark.slow
-def test_the_bundle_passes_on_every_board(bundle, python, on_device):
+def test_the_bundle_is_judged_on_every_board(bundle, python, on_device):
     status, report = on_device(python, bundle)
-    assert (status, report["version"], list(report["signatures"])) == (PASSED, 2, ["see", "step"])
+    assert (report["version"], list(report["signatures"])) == (2, ["see", "step"])
+    # Coral's runtime reads only one of the dense layer's scales, and the check must say so.
+    is_too_old = str(python) == os.environ.get("NPUBRIDGE_CORAL_PYTHON")
+    assert status == (MISMATCH if is_too_old else PASSED)
+    assert ("too old for this file" in json.dumps(report)) == is_too_old
 
 
 def test_a_fault_is_named_in_its_own_signature(both, bundle, validate, cli, corrupt_weight):
