@@ -43,7 +43,13 @@ def balance(at: Position, *, one_by_one: bool) -> Iterator[Proposal]:
     at.notes += dict.fromkeys(at.builds.balancer.seen.notes)
     if names:
         whole = "rewrites for a transformer" if one_by_one else ", ".join(names)
-        yield Proposal(whole, [_with_rewrites(at.best, frozenset(names))], Scope.FEW)
+        rewritten = _with_rewrites(at.best, frozenset(names))
+        yield Proposal(whole, [rewritten], Scope.FEW)
+        is_blind = not at.best.form.rewrites and at.score(Scope.FEW).worst_db < _NOISE_DB
+        if is_blind and module.kernels.precision == "mixed":
+            at.notes.append("All rewrites are kept, since 8 bits are too few to judge them.")
+            yield Proposal(whole, [rewritten], is_needed=True)
+            return
     for name in names if one_by_one and at.best.form.rewrites and names[1:] else ():
         fewer = _with_rewrites(at.best, at.best.form.rewrites - {name})
         yield Proposal(name, [fewer], Scope.FEW, undoes=True, is_favoured=True)

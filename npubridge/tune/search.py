@@ -53,6 +53,8 @@ def search(module: Module, samples: Sequence[Sample]) -> Outcome:
         for proposal in move(at):
             if proposal.is_needed:
                 at.best = proposal.options[0]
+                if proposal.name in steps:
+                    steps[proposal.name] = replace(steps[proposal.name], kept=True)
                 continue
             progress.stage(f"Trying {proposal.name}")
             candidates, objective = [at.best, *proposal.options], proposal.objective or at.objective
