@@ -10,15 +10,17 @@ from npubridge.ir.parameters import keep_one_copy
 from npubridge.ir.program import Program
 
 ROTATION = "rotation of the residual stream"
+TWO_LEVELS = "two-level softmax"
 HEADS = "scales for each attention head"
 # Made in this order, after the rotation. Each changes a program in place, and says if it did.
 _REWRITES = {
     "two-pass norms": norms.mark_spreads,
     "separate outlier neurons": neurons.split_neurons,
-    "two-level softmax": heads.mark_knees,
+    TWO_LEVELS: heads.mark_knees,
     HEADS: heads.split_heads,
 }
 STEPS = (ROTATION, *_REWRITES)
+COSTLY_STEPS = (TWO_LEVELS, HEADS)  # They add ops for each head; the others, a few for each layer.
 
 
 def can_balance(program: Program) -> bool:

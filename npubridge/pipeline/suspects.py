@@ -5,9 +5,8 @@ from npubridge.execute.samples import Feed
 from npubridge.interface.module import Entry, Module
 from npubridge.ir.interpret import interpret
 from npubridge.pipeline.prepare import FREE_ROTATION, may_rotate_freely, prepare
+from npubridge.quantize.figure import SAME_DB
 from npubridge.verify.reference import Outputs, is_built_in, part_for, worst_agreement_db
-
-_SAME_DB = 50.0  # below this, a difference is no longer the rounding of float32
 
 
 def faulty_rule(module: Module, entry: Entry, feed: Feed, wanted: Outputs) -> str | None:
@@ -15,7 +14,7 @@ def faulty_rule(module: Module, entry: Entry, feed: Feed, wanted: Outputs) -> st
 
     def agrees(each: Module) -> bool:
         got = interpret(part_for(entry, each.program), feed)
-        return worst_agreement_db(wanted, got) >= _SAME_DB
+        return worst_agreement_db(wanted, got) >= SAME_DB
 
     if agrees(module):
         return None

@@ -18,6 +18,7 @@ from npubridge.ir.program import Program
 from npubridge.ir.sets import DisjointSets
 from npubridge.ir.tensor import QUANTIZED, Array, Interval, Tensor
 from npubridge.quantize.channels import FROZEN, clamp_of, is_one_sided
+from npubridge.quantize.figure import decibels
 from npubridge.quantize.gates import with_factors
 from npubridge.quantize.ranges import channel_extremes, headrooms
 from npubridge.quantize.sensitivity import Importance
@@ -30,6 +31,7 @@ _ROUNDS = 60
 _LEFT_BY_FITTING = 0.3  # of the weights' noise
 _EULER, _GUMBEL_WIDTH = 0.5772, math.sqrt(6) / math.pi
 _MOST_WIDTHS = 3.0  # by which a range may pass the largest value seen
+_SPARE_NOISE = 0.2  # that room for unseen peaks may add to the rounding's, which is under 1 dB
 _TINY = 1e-30
 
 
@@ -38,6 +40,7 @@ class Equalization:
     factors: dict[Tensor, Array]  # of the tensors that have any other than 1
     ranges: dict[Tensor, Interval | None]  # of the same, as stored; None if only moved
     noise: dict[Tensor, Array]  # that each integer tensor's channels are expected to add
+    gain_db: float = 0.0  # by which the factors lower the sum of that
 
 
 def channel_ranges(
@@ -46,11 +49,13 @@ def channel_ranges(
     seen: Statistics,
     useful: Mapping[Tensor, Interval],
     peak_weight: float,
+    crowds: Mapping[Tensor, Array],
 ) -> dict[Tensor, Array]:
     """[2, channels] for each integer tensor: how far below and above zero it should reach.
 
     The peaks of samples follow Gumbel's distribution, whose tail says what an unseen sample loses
-    to clipping. That is set against the rounding, and counts `peak_weight` times.
+    to clipping. That is set against the rounding, and counts `peak_weight` times for each element
+    that shares the peak.
     """
     rooms, found = headrooms(program, types), {}
     for tensor in program.tensors():
@@ -61,7 +66,9 @@ def channel_ranges(
         top, width = peaks.max(axis=1), _GUMBEL_WIDTH * peaks.std(axis=1)
         elements = tensor.size / peaks.shape[2] * seen.count(tensor) / peaks.shape[1]
         rounding = elements * top.sum(axis=0) / (12 * 255**2) + _TINY
-        widths = np.log(np.maximum(peak_weight * width / rounding, 1)) - _EULER
+        crowd = crowds.get(tensor, np.zeros(0))
+        weight = peak_weight * (1 + crowd if crowd.shape == top.shape else 1)
+        widths = np.log(np.maximum(weight * width / rounding, 1)) - _EULER
         reach = np.clip(peaks.mean(axis=1) + width * widths, top / 2, top + _MOST_WIDTHS * width)
         low, high = (np.clip(clamp_of(tensor), *useful[tensor]) * [-1, 1]).clip(0)
         found[tensor] = np.minimum(reach * rooms[tensor], [[low], [high]])
@@ -92,9 +99,11 @@ def equalized(
     harm = np.concatenate(
         [_harm(t, n, types, importance) for t, n in zip(tensors, sizes, strict=True)]
     )
+    reach = _with_spare_room(reach, harm, np.repeat(np.arange(len(sizes)), sizes), owners)
+    cuts = np.cumsum(sizes)[:-1]
+    caps = _caps(classes, dict(zip(tensors, np.split(reach, cuts, axis=1), strict=True)), count)
     signs = _signs(classes, count, owners, reach, harm)
     reach = np.where(signs[owners] < 0, reach[::-1], reach)
-    caps = _caps(classes, reaches, count)
     readers = _Readers.of(classes, types, importance)
     factors = np.ones(count)
     for _ in range(_ROUNDS if classes else 0):
@@ -111,12 +120,10 @@ def equalized(
         down += np.bincount(owners, pushing, count)
         ratios = ((up + _TINY) / (down + _TINY)) ** (1 / (_POWER + 2))
         factors = np.clip(factors * np.clip(ratios, 0.5, 2), 1, caps)
-    stored = reach * factors[owners]
-    ends = np.zeros((2, scales.max() + 1))
-    for side in (0, 1):
-        np.maximum.at(ends[side], scales, stored[side])
-    noise = ends.sum(axis=0)[scales] ** 2 * harm / factors[owners] ** 2
-    cuts, factors = np.cumsum(sizes)[:-1], (factors * signs).astype(np.float32)
+    stored, harm_left = reach * factors[owners], harm / factors[owners] ** 2
+    before = _widest(reach, scales).sum(axis=0) ** 2 * harm
+    noise = _widest(stored, scales).sum(axis=0) ** 2 * harm_left
+    factors = (factors * signs).astype(np.float32)
     changed = {t: factors[own] for t, own in classes.items() if (factors[own] != 1).any()}
     changed |= {t: (own * changed.get(t, 1)).astype(np.float32) for t, own in given.items()}
     spans = {
@@ -124,7 +131,29 @@ def equalized(
         for t, own in zip(tensors, np.split(stored, cuts, axis=1), strict=True)
     }
     by_tensor = dict(zip(tensors, np.split(noise, cuts), strict=True))
-    return Equalization(changed, {t: spans.get(t) for t in changed}, by_tensor)
+    return Equalization(
+        changed, {t: spans.get(t) for t in changed}, by_tensor, decibels(before.sum(), noise.sum())
+    )
+
+
+def _with_spare_room(reach: Array, harm: Array, tensors: Array, owners: Array) -> Array:
+    """Every class may add the same little noise, for room up to that of its tensor's widest.
+
+    Late layers and sparse channels get the most. Their rounding hardly matters, and they respond
+    to rare features, with peaks far above any that the samples show.
+    """
+    noise = np.bincount(owners, harm * reach.sum(axis=0) ** 2)
+    usual = noise[FROZEN + 1 :].sum() / max(1, len(np.unique(owners)) - 1)
+    room = np.sqrt(1 + _SPARE_NOISE * usual / (noise + _TINY))
+    return np.asarray(np.minimum(reach * room[owners], _widest(reach, tensors)))
+
+
+def _widest(reach: Array, sets: Array) -> Array:
+    """For each channel, how far any of its set reaches on each side."""
+    ends = np.zeros((2, sets.max() + 1))
+    for side in (0, 1):
+        np.maximum.at(ends[side], sets, reach[side])
+    return ends[:, sets]
 
 
 def _of_width(classes: Array | None, width: int) -> Array:

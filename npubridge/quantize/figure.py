@@ -13,6 +13,7 @@ from npubridge.ir.tensor import UNBOUNDED, Array, Tensor
 from npubridge.ir.values import NO_FILLS, Analysis, fills_of
 
 CEILING_DB = 150.0
+SAME_DB = 50.0  # below this, a difference is no longer the rounding of float32
 _UNLIKE = 16.0  # parts or channels that differ this much are judged separately
 _FEW_CHANNELS = 16  # more are classes, features or frequencies, and so like quantities
 _MIN_ROWS = 8  # of a channel, to tell its mean from what varies

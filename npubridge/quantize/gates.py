@@ -44,7 +44,9 @@ def gate_factors(
 
 def with_factors(importance: Importance, factors: Mapping[Tensor, Array]) -> Importance:
     """As it would have been measured on the enlarged tensors."""
-    channels, variances, columns = map(dict, vars(importance).values())
+    channels, variances, columns = map(
+        dict, (importance.channels, importance.variances, importance.columns)
+    )
     for x, own in factors.items():
         if x in channels:
             channels[x] = channels[x] / own**2

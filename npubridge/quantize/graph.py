@@ -33,6 +33,7 @@ _MAX_UINT8_MUL_RATIO = 0.5  # the builtin kernel wraps a result that 16 bits can
 _MAX_CONV_RATIO = 256.0
 _MIN_ADDEND_RATIO = 2.0**-9
 _MARGIN = 1.01
+_SLOW_IN_INT16, _SLOW_IN_8_BITS = ("matmul",), ("matmul", "softmax", "hard_swish")
 
 
 class QuantizedGraph:
@@ -49,7 +50,8 @@ class QuantizedGraph:
     ) -> None:
         """Inputs that `ports` does not name keep their type. With `ops`, `add` does the rest.
 
-        `simulate` computes int16 products in float, where LiteRT is 50 times faster.
+        `simulate` computes some ops in float between the same roundings, where LiteRT is faster:
+        by 50 times for int16 products, and by a few times for the 8-bit ops that XNNPACK lacks.
         """
         self.program, self.recipe, self.simulate = program, recipe, simulate
         self._rounded: set[Tensor] = set()  # the tensors that have any integer op before them
@@ -286,12 +288,12 @@ class QuantizedGraph:
             quant = at_least(quant, _MARGIN * math.prod(scales) / self._mul_limit(dtype))
         elif op.op == "matmul":
             quant = at_least(quant, _MARGIN * math.prod(scales) / _MAX_CONV_RATIO)
-            if self.simulate and dtype == "int16":
-                reals = [self.casts.to(tensor, FLOAT) for tensor in inputs]
-                return self.casts.to(_typed_like(op, reals, None), quant)
         elif op.op == "rsqrt":
             # The kernels abort on a value below zero, and some on zero itself.
             inputs = [_bounded(inputs[0], (scales[0], math.inf), op)]
+        if self.simulate and op.op in (_SLOW_IN_INT16 if dtype == "int16" else _SLOW_IN_8_BITS):
+            reals = [self.casts.to(tensor, FLOAT) for tensor in inputs]
+            return self.casts.to(self._clamped(op, _typed_like(op, reals, None)), quant)
         return self._clamped(op, _typed_like(op, inputs, quant))
 
     def _constant(self, op: Tensor, index: int, dtype: str) -> Tensor:

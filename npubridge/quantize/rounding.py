@@ -6,13 +6,14 @@ together (the GPTQ method of Frantar et al., 2022). The bias takes the mean erro
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 
+from npubridge.execute.cores import in_parallel
 from npubridge.ir.ops.linear import groups
 from npubridge.ir.ops.spatial import windows
 from npubridge.ir.tensor import QUANTIZED, Array, Quant, Tensor
@@ -68,13 +69,13 @@ def fitted_weights(
 
     # Weights are held as [parts, columns, filters of the part's group].
     split = (count, filters // count, -1, parts // count, op.inputs[0].shape[-1] // parts)
-    arranged = rows.reshape(split).transpose(0, 3, 4, 2, 1).shape
+    arranged = rows.reshape(split).transpose(0, 3, 2, 4, 1).shape
 
     def as_held(plain: Array) -> Array:
-        return plain.reshape(split).transpose(0, 3, 4, 2, 1).reshape(parts, -1, filters // count)
+        return plain.reshape(split).transpose(0, 3, 2, 4, 1).reshape(parts, -1, filters // count)
 
     def as_rows(held: Array) -> Array:
-        return held.reshape(arranged).transpose(0, 4, 3, 1, 2).reshape(filters, -1)
+        return held.reshape(arranged).transpose(0, 4, 2, 1, 3).reshape(filters, -1)
 
     adapted = original = as_held(rows)
     # Restoring the mean alone would take from a ReLU network the feedback that holds its gain.
@@ -112,16 +113,23 @@ def fitted_weights(
 def _seen(use: LayerInputs, recipe: Recipe, parts: int, rows: int, step: float) -> _Patches:
     op, x, unit = use.op, use.quant, np.float32(use.quant.scale / step)
     places = _places(op, len(use.rounded), rows)
-    rounded = _patches(use.rounded, places, parts, float(unit) * use.factor, x.zero)
-    mean = _mean_patch(op, use.rounded, parts, x.zero) * unit * use.factor
-    if use.exact is None:
-        return _Patches(rounded, None, mean, mean)
-    factors = np.asarray(recipe.factors.get(op.inputs[0], 1) / np.float32(step), np.float32)
-    # What lies outside the range was cut on purpose, and is too rare to fit.
     first, last = (end / step for end in x.interval)
-    exact = [np.clip(each * factors, first, last) for each in use.exact]
-    errors = _patches(exact, places, parts, 1.0, 0) - rounded
-    return _Patches(rounded, errors, mean, _mean_patch(op, exact, parts, 0))
+    factors = np.asarray(recipe.factors.get(op.inputs[0], 1) / np.float32(step), np.float32)
+
+    def rounded(sample: Array) -> Array:
+        steps = np.subtract(sample, x.zero, dtype=np.float32)
+        return np.multiply(steps, unit * np.float32(use.factor), out=steps)
+
+    def exact(sample: Array) -> Array:
+        # What lies outside the range was cut on purpose, and is too rare to fit.
+        steps = sample * factors
+        return np.clip(steps, first, last, out=steps)
+
+    sides = [map(rounded, use.rounded), *([map(exact, use.exact)] if use.exact else [])]
+    found = list(in_parallel(lambda samples: _patches(op, samples, places, parts), sides))
+    (patches, mean), (exact_patches, exact_mean) = found[0], found[-1]
+    errors = np.subtract(exact_patches, patches, out=exact_patches) if use.exact else None
+    return _Patches(patches, errors, mean, exact_mean)
 
 
 def _pooled(each: Sequence[_Patches]) -> _Patches:
@@ -168,29 +176,23 @@ def _places(op: Tensor, samples: int, rows: int) -> Array:
 
 
 def _patches(
-    samples: list[Array], places: Array, parts: int, factors: Array | float, zero: int
-) -> Array:
-    """[parts, rows, columns], where a column is one tap of one channel."""
-    picked = [x.reshape(-1, x.shape[-1])[own] for x, own in zip(samples, places, strict=True)]
-    patches = np.concatenate(picked, dtype=np.float32)
-    patches -= np.float32(zero)
-    patches *= factors
-    patches[places.reshape(len(patches), -1) < 0] = 0
-    cut = patches.reshape(*patches.shape[:2], parts, -1).transpose(2, 0, 3, 1)
-    return np.ascontiguousarray(cut).reshape(parts, len(patches), -1)
-
-
-def _mean_patch(op: Tensor, samples: Sequence[Array], parts: int, zero: int) -> Array:
-    """[parts, 1, columns]."""
-    count = len(samples)
-    total = np.full(op.inputs[0].shape, -zero * count, np.float32)
-    for sample in samples:
+    op: Tensor, samples: Iterable[Array], places: Array, parts: int
+) -> tuple[Array, Array]:
+    """[parts, rows, columns] at these places, and [parts, 1, columns] of the mean over all."""
+    total, (count, rows, taps) = np.zeros(op.inputs[0].shape, np.float32), places.shape
+    width = total.shape[-1] // parts
+    patches = np.empty((parts, count, rows, taps, width), np.float32)
+    for index, (sample, own) in enumerate(zip(samples, places, strict=True)):
         total += sample
+        picked = sample.reshape(-1, parts, width)[own]
+        picked[own < 0] = 0
+        patches[:, index] = picked.transpose(2, 0, 1, 3)
     if op.op == "conv":
-        patch = windows(total, op.inputs[1].shape[1:3], **_geometry(op)).mean((0, 1, 2), np.float64)
+        mean = windows(total, op.inputs[1].shape[1:3], **_geometry(op)).mean((0, 1, 2), np.float64)
     else:
-        patch = total.reshape(-1, total.shape[-1]).mean(0, np.float64)
-    return np.asarray(patch.reshape(-1, total.shape[-1]).T.reshape(parts, 1, -1) / count)
+        mean = total.reshape(-1, total.shape[-1]).mean(0, np.float64)
+    mean = mean.reshape(taps, parts, width).swapaxes(0, 1).reshape(parts, 1, -1) / count
+    return patches.reshape(parts, count * rows, -1), mean
 
 
 def _geometry(op: Tensor) -> dict[str, Any]:

@@ -25,7 +25,9 @@ from npubridge.quantize.recipe import Recipe
 from npubridge.quantize.weights import stored_weights
 
 Found = TypeVar("Found")
-_MEASURED_ROWS = 256  # of a layer's weights
+_MEASURED_ROWS = 256  # of a layer's weights, or of its result
+_NEAR_THE_PEAK = 0.03  # of a channel's range
+_BY_CHANCE = 4  # of the measured rows, which lie so near in a smooth distribution too
 
 
 @dataclass
@@ -48,6 +50,7 @@ class Visit:
 
     op: Tensor
     inputs: list[Array]
+    result: Array
     gradient: Array  # of its result, before its clamp
     sent: dict[Tensor, Array]  # to each real operand
 
@@ -61,6 +64,8 @@ class Importance:
     # The weights' noise is the square of about the largest size, times the sum of the variances.
     variances: dict[Tensor, Array] = field(default_factory=dict)
     columns: dict[Tensor, Array] = field(default_factory=dict)
+    # [2, channels]: how many elements of a sample share its lowest and its highest value.
+    crowds: dict[Tensor, Array] = field(default_factory=dict)
 
 
 def importance(program: Program, feeds: Sequence[Feed], levels: Mapping[str, float]) -> Importance:
@@ -71,6 +76,7 @@ def importance(program: Program, feeds: Sequence[Feed], levels: Mapping[str, flo
                 continue
             rows = visit.gradient.reshape(-1, *visit.gradient.shape[-1:] or (1,))
             own.channels[visit.op] = np.nan_to_num(np.einsum("rc,rc->c", rows, rows), posinf=0)
+            own.crowds[visit.op] = _crowds(visit.result.reshape(rows.shape))
             if is_weighted(visit.op) and groups(visit.op) == 1:
                 x = visit.inputs[0].reshape(-1, visit.inputs[0].shape[-1])
                 # With one row, the variance over samples is not seen, and the square stands in.
@@ -80,7 +86,7 @@ def importance(program: Program, feeds: Sequence[Feed], levels: Mapping[str, flo
 
     found = Importance()
     for each in backward_passes(program, feeds, levels, collect):
-        for total, own in ((found.channels, each.channels), (found.variances, each.variances)):
+        for total, own in zip(vars(found).values(), vars(each).values(), strict=True):
             total |= {op: total.get(op, 0) + x.astype(float) / len(feeds) for op, x in own.items()}
     for op in found.variances:
         weight, step = op.inputs[1].value, max(1, op.shape[-1] // _MEASURED_ROWS)
@@ -90,6 +96,16 @@ def importance(program: Program, feeds: Sequence[Feed], levels: Mapping[str, flo
         harm = found.channels[op][::step] * step * peaks.shape[1] / (12 * 127**2)
         found.columns[op] = np.sqrt(harm @ np.square(peaks.max(axis=1)))
     return found
+
+
+def _crowds(rows: Array) -> Array:
+    """A flat background puts much of a channel at its peak, and clipping then moves it all."""
+    step = len(rows) // _MEASURED_ROWS | 1
+    some = rows[::step]
+    low, high = some.min(axis=0), some.max(axis=0)
+    near = (high - low) * np.float32(_NEAR_THE_PEAK)
+    counts = np.stack([(some <= low + near).sum(axis=0), (some >= high - near).sum(axis=0)])
+    return np.asarray(np.maximum(counts - _BY_CHANCE, 0) * step)
 
 
 def sensitivity(
@@ -162,7 +178,7 @@ def backward_passes(
                 size = np.float32(np.sqrt(levels[sink.attrs["name"]] + 1e-20))
                 seed = generator.choice(np.array([-1, 1], np.float32), x.shape) / size
                 totals[x] = totals.get(x, 0) + seed
-                yield Visit(sink, [values[x]], seed, {x: seed})
+                yield Visit(sink, [values[x]], values[x], seed, {x: seed})
         for op in reversed(own):
             result = values.pop(op)
             if op not in totals or op not in visited:
@@ -176,7 +192,7 @@ def backward_passes(
                     sent[x] = sent[x] + part if x in sent else part
             for x, part in sent.items():
                 totals[x] = totals[x] + part if x in totals else part
-            yield Visit(op, inputs, gradient, sent)
+            yield Visit(op, inputs, result, gradient, sent)
 
     def one(number: int) -> Found:
         with np.errstate(all="ignore"):

@@ -157,11 +157,13 @@ def rounded(op: Tensor, recipe: Recipe, x: Quant, y: Quant) -> Weights:
 def _mean_inputs(op: Tensor, means: Array) -> Array:
     """[out, rest]: the mean of what each weight multiplies."""
     weight, by_weight = op.inputs[1], by_input_channel(op, means)
-    if op.op == "conv":
+    if op.op == "conv" and np.any(op.attrs["pads"]):
         ones = np.ones((1, *op.inputs[0].shape[1:3], 1), np.float32)
         geometry = (op.attrs[key] for key in ("strides", "pads", "dilations"))
         by_weight = by_weight * windows(ones, weight.shape[1:3], *geometry).mean((0, 1, 2))
-    flat = by_weight.reshape(len(by_weight), -1)
+    flat = np.broadcast_to(by_weight, (len(by_weight), *weight.shape[1:])).reshape(
+        len(by_weight), -1
+    )
     return np.broadcast_to(flat, (weight.shape[0], flat.shape[1]))
 
 

@@ -72,7 +72,7 @@ class Builds:
     ) -> None:
         """Results are kept for the `kept` samples, and weights are fitted to `fitting` others."""
         self.module, self.samples, self._kept, self._fitting = module, samples, kept, fitting
-        count = affordable(module.program.ops(), _TRIAL_WORK, 3, 12)
+        count = affordable(module.program.ops(), _TRIAL_WORK, 4, 12)
         self.few = picked([s for s in kept if s.role is not Role.TEST], count, Role.VALIDATION)
         self._cache = Cache(module.options.cache_dir, samples)
         self._made: dict[tuple[str, Any, Hashable], Any] = {}
@@ -170,8 +170,8 @@ class Builds:
             if not classes and not self.gates(choices.form, scope):
                 return UNEQUALIZED
             useful = ranges.useful_ranges(program, types, seen)
-            reaches = channel_ranges(program, types, seen, useful, choices.peak_weight or 1.0)
-            found = self.importance(choices.form, scope)
+            found, weight = self.importance(choices.form, scope), choices.peak_weight or 1.0
+            reaches = channel_ranges(program, types, seen, useful, weight, found.crowds)
             given = gate_factors(
                 program, types, reaches, {op for uses in planner.shared for op in uses}
             )

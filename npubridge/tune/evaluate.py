@@ -66,9 +66,17 @@ class Evaluator:
         self._wanted: dict[Sample, dict[str, Array]] = {}
 
     def scores(
-        self, candidates: Sequence[Choices], scope: Scope, objective: Objective
+        self,
+        candidates: Sequence[Choices],
+        scope: Scope,
+        objective: Objective,
+        *,
+        favours_last: bool = False,
     ) -> list[Score]:
-        """All on the same samples, and on enough of them to tell the best from the second."""
+        """All on the same samples, and on enough of them to tell the best from the second.
+
+        A favoured candidate wins a tie, so any lead is enough for it.
+        """
         module = self._builds.module
         samples = self._builds.few if scope is Scope.FEW else self._samples
         count = affordable(module.program.ops(), _FIRST_WORK, _FIRST_SAMPLES, len(samples))
@@ -76,7 +84,7 @@ class Evaluator:
         if scope is Scope.FEW or module.options.metric or objective.goal_db is not None:
             first = samples
         results = [self._measured(each, scope, first) for each in candidates]
-        if len(first) < len(samples) and _is_close(results, first, objective):
+        if len(first) < len(samples) and _is_close(results, first, objective, favours_last):
             first, results = samples, [self._measured(each, scope, samples) for each in candidates]
         return [each.score(first) for each in results]
 
@@ -178,9 +186,11 @@ def _error_between(first: _Results, second: _Results, samples: Sequence[Sample])
     return float(np.std(gains or [0])) * math.sqrt(len(samples) - 1)
 
 
-def _is_close(results: Sequence[_Results], samples: Sequence[Sample], objective: Objective) -> bool:
+def _is_close(
+    results: Sequence[_Results], samples: Sequence[Sample], objective: Objective, favours_last: bool
+) -> bool:
     ranked = sorted(results, key=lambda each: objective.worth(each.score(samples)))[-2:]
-    if len(ranked) < 2:
+    if len(ranked) < 2 or (favours_last and ranked[1] is results[-1]):
         return False
     second, best = (each.score(samples) for each in ranked)
     error = _error_between(ranked[0], ranked[1], samples)

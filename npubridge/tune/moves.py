@@ -1,14 +1,15 @@
 """What the search may propose. An effort is a list of these moves."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from npubridge.balance import STEPS, can_balance
+from npubridge.balance import COSTLY_STEPS, STEPS, can_balance
 from npubridge.balance.neurons import gated_layers
 from npubridge.balance.structure import attentions
 from npubridge.lowering.activations import gelu_as_cubic
+from npubridge.quantize.figure import SAME_DB
 from npubridge.tune.choices import Choices, Rounding, Scope
 from npubridge.tune.forms import is_long
 from npubridge.tune.proposal import Move, Position, Proposal
@@ -17,9 +18,9 @@ from npubridge.tune.widening import widen
 
 # Above this, no rewrite of a transformer is worth the ops that it adds.
 _GOOD_DB = {"int8": 25.0, "uint8": 25.0, "int16": 35.0}
+_LEAST_SHARE = 0.3  # of the noise; to remove all of less would gain under 1.5 dB
 _NOISE_DB = 10.0  # below this, even a fast conversion equalizes
-_REGAINED_DB = 0.3  # Equalization burdens the weights, and fitting them later makes up for that.
-_SAME_DB = 50.0  # a rewrite that agrees less with the float model has changed its result
+_CLEAR_GAIN_DB = 1.5  # An expected gain below this may be lost again to the clipping of peaks.
 _ROUNDINGS = {
     "compensated": "compensated rounding and bias correction",
     "refitted": "refitting to earlier error",
@@ -31,18 +32,22 @@ def _with_rewrites(choices: Choices, names: frozenset[str]) -> Choices:
     return replace(choices, form=replace(choices.form, rewrites=names))
 
 
-def balance(at: Position, *, one_by_one: bool) -> Iterator[Proposal]:
-    """All rewrites are made, and then each is left out in turn, since few help on their own."""
+def balance(at: Position, *, doubted: Collection[str]) -> Iterator[Proposal]:
+    """All rewrites are made, since few help on their own. Each doubted one is then left out."""
     module = at.module
     if not module.kernels.quantized or not can_balance(module.program):
+        return
+    if at.best.peak_weight and at.effort != "best" and _balanced_share(at) < _LEAST_SHARE:
         return
     enough = max(_GOOD_DB.get(module.kernels.default, 0.0), module.options.mixed_precision_db or 0)
     if at.score(Scope.FEW).worst_db >= enough:
         return
-    names = _exact_rewrites(at)
+    # The costly rewrites mend what 8 bits do to attention.
+    skipped = COSTLY_STEPS if at.is_wide and at.effort != "best" else ()
+    names = _exact_rewrites(at, frozenset(STEPS).difference(skipped))
     at.notes += dict.fromkeys(at.builds.balancer.seen.notes)
     if names:
-        whole = "rewrites for a transformer" if one_by_one else ", ".join(names)
+        whole = f"rewrites for a transformer ({', '.join(names)})"
         rewritten = _with_rewrites(at.best, frozenset(names))
         yield Proposal(whole, [rewritten], Scope.FEW)
         is_blind = not at.best.form.rewrites and at.score(Scope.FEW).worst_db < _NOISE_DB
@@ -50,19 +55,31 @@ def balance(at: Position, *, one_by_one: bool) -> Iterator[Proposal]:
             at.notes.append("All rewrites are kept, since 8 bits are too few to judge them.")
             yield Proposal(whole, [rewritten], is_needed=True)
             return
-    for name in names if one_by_one and at.best.form.rewrites and names[1:] else ():
-        fewer = _with_rewrites(at.best, at.best.form.rewrites - {name})
-        yield Proposal(name, [fewer], Scope.FEW, undoes=True, is_favoured=True)
+    for name in names:
+        if name in doubted and at.best.form.rewrites > {name}:
+            fewer = _with_rewrites(at.best, at.best.form.rewrites - {name})
+            yield Proposal(name, [fewer], Scope.FEW, undoes=True)
 
 
-def _exact_rewrites(at: Position) -> list[str]:
+def _balanced_share(at: Position) -> float:
+    """Of the expected noise: what arises from the first norm, attention or GELU to the last."""
+    ops = at.builds.rewritten(at.best.form)[0].ops()
+    places = [n for n, op in enumerate(ops) if op.op in ("normalize", "matmul", "gelu")]
+    noise = at.builds.equalization(at.best, Scope.FIT).noise
+    # A norm's input is the result of the op before it.
+    span = range(min(places) - 1, max(places) + 2)
+    inside = sum(own.sum() for x, own in noise.items() if x.origin in span)
+    return float(inside / (sum(own.sum() for own in noise.values()) + 1e-30))
+
+
+def _exact_rewrites(at: Position, offered: frozenset[str]) -> list[str]:
     """Those that find any work, and do keep the float result."""
 
     def is_exact(names: Sequence[str]) -> bool:
         form = replace(at.best.form, rewrites=frozenset(names))
-        return not names or at.evaluator.float_agreement_db(form) >= _SAME_DB
+        return not names or at.evaluator.float_agreement_db(form) >= SAME_DB
 
-    names = at.builds.rewritten(replace(at.best.form, rewrites=frozenset(STEPS)))[1]
+    names = at.builds.rewritten(replace(at.best.form, rewrites=offered))[1]
     if is_exact(names):
         return names
     sound: list[str] = []
@@ -112,8 +129,8 @@ def equalize(at: Position, *, peak_weights: Sequence[float]) -> Iterator[Proposa
     if not at.module.kernels.quantized or at.best.peak_weight:
         return
     plain = replace(at.best, peak_weight=peak_weights[0])
-    if at.builds.equalization(plain, Scope.FIT).factors:
-        yield Proposal("equalization", [plain], is_favoured=True, allowance_db=_REGAINED_DB)
+    if (found := at.builds.equalization(plain, Scope.FIT)).factors:
+        yield Proposal("equalization", [plain], is_favoured=found.gain_db > _CLEAR_GAIN_DB)
     if offers := _worthwhile_gates(at, plain):
         gates = at.builds.gates(plain.form, Scope.FIT)
         kinds = sorted(
@@ -122,9 +139,9 @@ def equalize(at: Position, *, peak_weights: Sequence[float]) -> Iterator[Proposa
         name = f"equalization through {' and '.join(kinds)}"
         yield Proposal(name, [replace(plain, gates=each) for each in offers])
     # Where equalization has lost, more room for unseen values may yet save it.
-    others = [each for each in peak_weights[1:] if at.best.peak_weight or each > peak_weights[0]]
-    if others and (at.best.peak_weight or at.builds.equalization(plain, Scope.FIT).factors):
-        yield Proposal("ranges for each channel", [replace(at.best, peak_weight=w) for w in others])
+    is_open = at.effort == "best" if at.best.peak_weight else found.factors
+    if is_open and (others := [replace(at.best, peak_weight=w) for w in peak_weights[1:]]):
+        yield Proposal("ranges for each channel", others)
 
 
 def _worthwhile_gates(at: Position, closed: Choices) -> list[frozenset[str]]:
@@ -155,7 +172,9 @@ def _worthwhile_gates(at: Position, closed: Choices) -> list[frozenset[str]]:
 
 
 def clip(at: Position, *, penalties: Sequence[float]) -> Iterator[Proposal]:
-    if at.module.kernels.quantized:
+    """Equalization has cut the ranges of a convolutional network already."""
+    is_cut = at.best.peak_weight and not at.is_transformer and at.effort != "best"
+    if at.module.kernels.quantized and not is_cut and not at.is_wide:
         options = [replace(at.best, clip_penalty=each) for each in penalties]
         yield Proposal("range clipping", options)
 
@@ -186,7 +205,7 @@ def round_weights(at: Position, *, try_both: bool) -> Iterator[Proposal]:
 def rescue(at: Position) -> Iterator[Proposal]:
     is_tested = len(at.builds.samples) > len(at.module.entries)
     if at.module.kernels.quantized and is_tested and at.score(Scope.FIT).worst_db < _NOISE_DB:
-        yield from equalize(at, peak_weights=(30.0,))
+        yield from equalize(at, peak_weights=(1.0,))
 
 
 def _unless_transformer(move: Move) -> Move:
@@ -194,25 +213,27 @@ def _unless_transformer(move: Move) -> Move:
 
 
 def _searching(
-    peak_weights: Sequence[float], penalties: Sequence[float], try_both: bool
+    peak_weights: Sequence[float], penalties: Sequence[float], is_thorough: bool
 ) -> list[tuple[Move, float]]:
     equalizing = partial(equalize, peak_weights=peak_weights)
     return [
         (_unless_transformer(equalizing), 2),
-        (partial(balance, one_by_one=True), 4),
+        (partial(balance, doubted=STEPS if is_thorough else COSTLY_STEPS), 3),
         (cheapen_gelu, 0.5),
         (quantize_scores, 0.5),
         (scale_neurons, 0.5),
-        (lambda at: equalizing(at) if at.is_transformer else iter(()), 2),
+        (lambda at: equalizing(at) if at.is_transformer and not at.is_wide else iter(()), 2),
         (partial(clip, penalties=penalties), 1),
         (widen, 1),
-        (partial(round_weights, try_both=try_both), 4),
+        (partial(round_weights, try_both=is_thorough), 4),
     ]
 
 
 # Each move comes with its usual share of the time.
 EFFORTS: dict[str, list[tuple[Move, float]]] = {
-    "fast": [(partial(balance, one_by_one=False), 3), (rescue, 2), (widen, 1)],
-    "balanced": _searching((30.0, 1.0, 3000.0), (3.0,), try_both=False),
-    "best": _searching((30.0, 1.0, 300.0, 3000.0), (30.0, 10.0, 3.0, 1.0, 0.3), try_both=True),
+    "fast": [(partial(balance, doubted=()), 3), (rescue, 2), (widen, 1)],
+    "balanced": _searching((1.0, 300.0), (3.0,), is_thorough=False),
+    "best": _searching(
+        (1.0, 5.0, 30.0, 300.0, 3000.0), (30.0, 10.0, 3.0, 1.0, 0.3), is_thorough=True
+    ),
 }

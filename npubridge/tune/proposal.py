@@ -22,7 +22,6 @@ class Proposal:
     objective: Objective | None = None  # if not the search's own
     undoes: bool = False  # the options lack the step that is named, and the best so far has it
     is_favoured: bool = False  # the options win a tie
-    allowance_db: float = 0.0  # favoured options win though they are this much worse
     is_needed: bool = False  # the first option is taken without a score
 
 
@@ -43,6 +42,11 @@ class Position:
         """Its noise comes from norms and attention, so those go first."""
         program = self.module.program
         return can_balance(program) and not any(map(is_depthwise, program.ops()))
+
+    @property
+    def is_wide(self) -> bool:
+        """With 16-bit activations, the weights cause most of the error."""
+        return self.module.kernels.default == "int16"
 
     @property
     def usual_rounding(self) -> Rounding:

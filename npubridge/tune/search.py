@@ -58,15 +58,15 @@ def search(module: Module, samples: Sequence[Sample]) -> Outcome:
                 continue
             progress.stage(f"Trying {proposal.name}")
             candidates, objective = [at.best, *proposal.options], proposal.objective or at.objective
-            scores = at.evaluator.scores(candidates, proposal.scope, objective)
+            scores = at.evaluator.scores(
+                candidates, proposal.scope, objective, favours_last=proposal.is_favoured
+            )
             ranks = [objective.rank(score) for score in scores]
             best = ranks.index(max(ranks[1:]), 1)
             # Chance must not overrule what theory favours, nor bring in what it does not.
             error = at.evaluator.error_db(at.best, candidates[best], proposal.scope)
             if proposal.is_favoured:
-                is_taken = ranks[best] > objective.rank(
-                    scores[0], max(error * (not proposal.undoes), proposal.allowance_db)
-                )
+                is_taken = ranks[best] > objective.rank(scores[0], error * (not proposal.undoes))
             else:
                 is_taken = objective.rank(scores[best], error * (not proposal.objective)) > ranks[0]
             step = _step(proposal, scores[0], scores[best], is_taken)

@@ -96,8 +96,16 @@ def test_a_fast_conversion_gives_no_noise_and_stays_on_the_npu(kind, target, mon
     assert not op_counts(result)["TRANSPOSE"]
 
 
-def test_the_report_names_each_rewrite_with_its_gain():
-    score, result = scored(transformer(), "apu")
+def test_the_default_effort_doubts_only_the_costly_rewrites():
+    whole, *others = scored(transformer(), "apu")[1].report.steps
+    assert whole.kept
+    assert whole.gain_db > 8
+    assert "rotation of the residual stream" in whole.name
+    assert {step.name for step in others} & {*STEPS} == {"scales for each attention head"}
+
+
+def test_the_best_effort_names_each_rewrite_with_its_gain():
+    score, result = scored(transformer(), "apu", effort="best")
     steps = {step.name: step for step in result.report.steps}
     assert steps["rotation of the residual stream"].kept
     assert steps["rotation of the residual stream"].gain_db > 3

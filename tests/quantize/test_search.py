@@ -195,3 +195,39 @@ def test_a_gate_that_barely_opens_keeps_its_channel():
     gate = net.Clip(net.Conv(net.GlobalAveragePool(x), weights, opening), 0, 1)
     model = net.model(net.Conv(net.Mul(x, gate), net.normal(8, 8, 1, 1) / opening[:, None, None]))
     assert unseen_snr(model, "apu")[0] > 27
+
+
+def test_a_channel_that_seldom_fires_keeps_room_for_its_event():
+    """The last channel is a detector: the samples barely set it off, and later inputs do."""
+    net = Net()
+    x = net.input(1, 8, 6, 5)
+    sizes = np.float32([*SPREAD[:-1], 1])
+    weight = np.diag(sizes).reshape(8, 8, 1, 1)
+    x = net.Relu(net.Conv(x, weight, np.float32([0] * 7 + [-0.8])))
+    model = net.model(net.Conv(x, net.normal(8, 8, 1, 1) / sizes[:, None, None]))
+    samples, events = random_feeds(model, 32), random_feeds(model, 8, seed=3)
+    for (value,) in (feed.values() for feed in samples):
+        value[0, 7] *= 0.3
+    for (value,) in (feed.values() for feed in events):
+        value[0, 7] = 3
+    result = convert_subgraph(model, "xnnpack", calibration=samples)
+    assert "equalization" in kept(result)
+    assert worst_snr(result, model, events) > 25
+
+
+def test_a_flat_background_is_not_clipped():
+    """Each page has one shade of paper, which is the peak of most of its pixels."""
+    net = Net()
+    x = net.Conv(net.input(1, 1, 40, 48), SPREAD.reshape(8, 1, 1, 1))
+    x = net.Conv(x, np.ones((8, 1, 3, 3), np.float32) / SPREAD.reshape(8, 1, 1, 1), group=8)
+    model, random = net.model(net.conv(net.Relu(x), 8, 4)), np.random.default_rng(0)
+    (name,) = net.shapes
+
+    def page():
+        paper = random.uniform(0.7, 1)
+        ink = random.uniform(0, 1, (1, 1, 40, 48)) * (random.random((1, 1, 40, 48)) < 0.1)
+        return {name: np.float32(paper * (1 - ink))}
+
+    result = convert_subgraph(model, "xnnpack", calibration=[page() for _ in range(40)])
+    assert "equalization" in kept(result)
+    assert worst_snr(result, model, [page() for _ in range(16)]) > 38
