@@ -115,6 +115,8 @@ def select_as_arithmetic(b: Builder, op: Tensor) -> Tensor | None:
         hidden = abs(fill) >= VAST and is_all(side, fill) and _moderate(fill, gain)
         if hidden and max(end * gain for end in known[rest].fills) <= 0:
             addend = _looked_up(b, condition, first * hidden, second * hidden)
+            if hidden == fill:  # Real values may lie further apart than so modest a fill.
+                rest = b.mul(rest, _looked_up(b, condition, second, first))
             return b.expand(b.add(addend, rest), op.shape)
     # Zero times the side that is not chosen must be zero.
     if not all(_is_finite(side, known) for side, _ in sides):

@@ -82,3 +82,11 @@ def test_what_is_rounded_away_is_not_called_good(change):
     assert snr(wanted, got) > 25
     assert result.report.outputs[0].snr_db < 10
     assert result.report.warnings
+
+
+def test_a_modest_fill_hides_values_that_spread_wider_than_it():
+    net = TypedNet()
+    prices = net.drawn(lambda random: random.uniform(0, 29000, (4, 6)).astype(np.float32))
+    model = net.model(net.ReduceMax(net.Where(net.padding(4, 6), prices, -1e4), [1]))
+    _, wanted, got = results(net, model)
+    assert snr(wanted, got) > 30
