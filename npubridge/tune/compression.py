@@ -60,7 +60,7 @@ def with_four_bits(
     spare = 2 * sum(op.inputs[1].size for op in addends)
     # Fitting gives a bias to each dynamic layer that had none, and the budget pays for that too.
     layers = (next(filter(is_weighted, uses[op]), None) for op in choices if op in recipe.formats)
-    spare -= sum(op.inputs[2].value.nbytes for op in layers if op and not op.inputs[2].value.any())
+    spare -= sum(op.inputs[2].value.nbytes for op in layers if op and _gains_a_bias(op))
     chosen = formats.allocate(choices, harms, spare)
     narrow = [op for op, each in chosen.items() if each.bits == 4]
     saved = sum(weights_of(op).size for op in narrow) // 2
@@ -71,6 +71,11 @@ def with_four_bits(
     )
     stored = {use: each for op, each in chosen.items() for use in uses[op]}
     return replace(recipe, formats={**recipe.formats, **stored}, halved={*recipe.halved, *addends})
+
+
+def _gains_a_bias(op: Tensor) -> bool:
+    """Weights that the source has quantized are not fitted."""
+    return op.inputs[1].steps is None and not op.inputs[2].value.any()
 
 
 def _has_large_addend(op: Tensor, types: Mapping[Tensor, str]) -> bool:
