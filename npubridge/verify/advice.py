@@ -13,6 +13,7 @@ from npubridge.tune.forms import Form
 
 _POOR_DB = {"float32": 60.0, "float16": 30.0}
 _POOR_INTEGER_DB = 15.0
+_WORST_OUTPUTS = 5  # that a message names
 _WORST_LAYERS = 3
 _CAUSE_DB = 6.0  # a rule that alone leaves no more than this above the result is a cause of it
 _ENOUGH_SAMPLES = 100
@@ -32,7 +33,10 @@ def poor_outputs(
     }
     if not poor:
         return None
-    text = f"Accuracy is below {floor_db:g} dB: {', '.join(map(_figure, poor))}."
+    named = sorted(poor, key=poor.__getitem__)[:_WORST_OUTPUTS]
+    figures = ", ".join(_figure(port) for port in poor if port in named)
+    more = len(poor) - len(named)
+    text = f"Accuracy is below {floor_db:g} dB: {figures}{f', and {more} more' * bool(more)}."
     rules = [
         f"{rule.name!r} alone leaves {rule.snr_db} dB"
         for rule in (*report.fusions, *report.rewrites)

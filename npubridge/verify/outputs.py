@@ -110,12 +110,13 @@ def _sequence(entry: Entry, tests: Tests, samples: Sequence[Sample]) -> Sequence
         return ()
     places = {id(sample): index for index, sample in enumerate(samples)}
     states, (feed, wanted) = _states(entry), tests[0]
-    for after in samples[places[id(feed)] + 1 :][:1]:
-        if (
-            worst_agreement_db({n: wanted[out] for n, out in states.items()}, after)
-            < _SAME_STATE_DB
-        ):
-            return ()
+    left = {name: wanted[output] for name, output in states.items()}
+    following = samples[places[id(feed)] + 1 :][:1]
+    # A step that leaves its state as it was, as on a cache that is filled already, shows no order.
+    if worst_agreement_db(left, feed) >= _SAME_STATE_DB or any(
+        worst_agreement_db(left, after) < _SAME_STATE_DB for after in following
+    ):
+        return ()
     most = affordable(entry.source.ops(), _SEQUENCE_WORK, 16, len(samples))
     return samples[: max((n + 1 for f, _ in tests if (n := places[id(f)]) < most), default=0)]
 
