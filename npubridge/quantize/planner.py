@@ -27,6 +27,7 @@ class Planner:
     types: Mapping[Tensor, str]
     states: Sequence[Sequence[Tensor]] = ()  # the sides of each, in all signatures
     halved: Collection[Tensor] = ()
+    narrow_ports: Mapping[Tensor, str] = field(default_factory=dict)  # inputs and output ops
     memo: dict[Tensor, Any] = field(default_factory=dict)
 
     @cached_property
@@ -41,8 +42,9 @@ class Planner:
         clip_penalty: float | None = None,
     ) -> Recipe:
         useful = useful_ranges(self.program, self.types, seen)
+        types = {**self.types, **self.narrow_ports}
         ranges = observed_ranges(
-            self.program, seen, useful, clip_penalty, self.types, equalization.ranges
+            self.program, seen, useful, clip_penalty, types, equalization.ranges
         )
         # A shifted bias would drown the smallest values, which a logarithm or a division magnifies.
         means = {x: mean for x, mean in seen.means.items() if not any(map(is_guarded, x.readers))}

@@ -105,17 +105,25 @@ def _highest(x: Tensor, seen: Statistics) -> float:
 
 
 def headrooms(program: Program, types: Mapping[Tensor, str]) -> dict[Tensor, float]:
-    """A move keeps its input's scale, so that input must leave the room."""
+    """A move keeps its input's scale, so that input must leave the room.
+
+    `types` may have those of the ports too.
+    """
     asked: dict[Tensor, float] = {}
-    wide: set[Tensor] = set()
+    wide, leaving_narrow = set[Tensor](), set[Tensor]()
     for tensor in reversed(program.tensors()):
         moves = [op for op in tensor.readers if is_move(op)]
         asked[tensor] = max([tensor.headroom, *(asked[op] for op in moves)])
+        is_narrow = types.get(tensor) in ("int8", "uint8")
+        sinks = (types.get(op) for op in tensor.readers if op.op == "output")
+        if leaving_narrow.intersection(moves) or {"int8", "uint8"}.intersection(sinks):
+            leaving_narrow.add(tensor)
+            continue
         stays_wide = types.get(tensor) == "int16" and all(
             types.get(op, "int16") == "int16" for op in tensor.readers
         )
         # Eight bits have none to spare, whatever they are widened to afterwards.
-        if stays_wide or (wide.intersection(moves) and types.get(tensor) not in ("int8", "uint8")):
+        if stays_wide or (wide.intersection(moves) and not is_narrow):
             wide.add(tensor)
     return asked | {tensor: max(asked[tensor], _WIDE_HEADROOM) for tensor in wide}
 

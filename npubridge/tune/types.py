@@ -30,7 +30,11 @@ class TypeAssignment:
         module, program, kernels = self.module, self.form.program, self.form.kernels
         types = assign_types(program, kernels, module.outputs, self.in_float)
         halved = {op for op in program.ops() if kernels.precision_of(op) == "float16"}
-        return Planner(program, kernels.target, types, module.states(program), halved)
+        sinks = (op for x in program.outputs.values() for op in x.readers if op.op == "output")
+        ports = {op: module.outputs[op.attrs["name"]].dtype for op in sinks}
+        ports |= {x: module.inputs[name].dtype for name, x in program.inputs.items()}
+        narrow = {x: dtype for x, dtype in ports.items() if dtype in ("int8", "uint8")}
+        return Planner(program, kernels.target, types, module.states(program), halved, narrow)
 
     def integer_tensors(self, types: Mapping[Tensor, str]) -> list[Tensor]:
         program = self.form.program

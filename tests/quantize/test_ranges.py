@@ -5,7 +5,7 @@ import pytest
 
 from npubridge import ConversionError, convert_subgraph
 from npubridge.tflite.runtime import Session
-from tests.support import Net, op_counts, operators, oracle, quantized, random_feeds, snr
+from tests.support import Net, op_counts, operators, oracle, quantized, random_feeds, snr, worst_snr
 
 
 def scale_of(tensor):
@@ -191,3 +191,15 @@ def test_a_mean_in_the_wrong_units_shows_in_the_report():
     report = convert_subgraph(model, calibration=random_feeds(model, 16), **options).report
     assert report.outputs[0].snr_db < 15
     assert any("units of 0 to 255" in warning for warning in report.warnings)
+
+
+def test_the_8_bit_ports_of_an_int16_file_are_as_fine_as_an_int8_files():
+    net = Net()
+    model = net.model(net.conv(net.Relu(net.conv(net.input(1, 3, 8, 6), 3, 8)), 8, 4))
+    options = {"calibration": random_feeds(model, 32), "io_dtype": "int8", "effort": "fast"}
+    narrow, wide = (
+        convert_subgraph(model, "ethos-u", precision=each, **options) for each in ("int8", "int16")
+    )
+    assert wide.report.outputs[0].scale == pytest.approx(narrow.report.outputs[0].scale)
+    fresh = random_feeds(model, 16, seed=2)
+    assert worst_snr(wide, model, fresh) > worst_snr(narrow, model, fresh)
