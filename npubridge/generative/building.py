@@ -28,15 +28,16 @@ _OPENING = 32  # tokens, of a held-out text
 @dataclass(frozen=True)
 class _Amounts:
     tokens: int  # of text for a causal model
+    cached_tokens: int  # of those, which fill caches. The others serve the guide alone.
     sources: int  # texts or recordings for an encoder
     decode_steps: int
     scored_tokens: int
 
 
 _AMOUNTS = {
-    "fast": _Amounts(2048, 8, 32, 64),
-    "balanced": _Amounts(12288, 16, 64, 256),
-    "best": _Amounts(32768, 48, 256, 1024),
+    "fast": _Amounts(2048, 2048, 8, 32, 64),
+    "balanced": _Amounts(12288, 6144, 16, 64, 256),
+    "best": _Amounts(32768, 32768, 48, 256, 1024),
 }
 
 
@@ -66,11 +67,14 @@ def built(
         if not survey.layers:
             raise figures.unsupported(model, "it does not use transformers' attention interface")
         fitting, held_out = _transcripts(survey, codec, prompts, plan, amounts)
+        texts = [each.tokens for each in fitting]
+        fitting = [each for each in fitting if each.held]
         if "int" in plan.cache_dtype:
             survey = samples.balance_caches(survey, fitting)
         steps = samples.float_steps(survey, plan.cache_length, None)
         figures.require_same_model(model, steps, max(fitting, key=lambda each: len(each.tokens)))
     signatures = _signatures(survey, fitting, plan, amounts)
+    signatures |= {"guide": _guide(survey, texts, plan)} if plan.is_guided else {}
     del fitting  # The samples' iterators let go of the caches once they are read.
     types = {name: plan.cache_dtype for layer in survey.layers for name in layer.names}
     decode = signatures[ports.DECODE]["graph"]
@@ -100,7 +104,9 @@ def _transcripts(
         steps = samples.float_steps(survey, plan.cache_length, None)
         sequences = samples.packed(codec, rest, plan.cache_length, amounts.tokens)
         scored = _scored_texts(codec, spare, plan, amounts.scored_tokens)
-        return [samples.transcript_of(steps, each) for each in sequences], list(scored)
+        count = max(samples.MIN_SEQUENCES, amounts.cached_tokens // plan.cache_length)
+        cached = [samples.transcript_of(steps, each) for each in sequences[:count]]
+        return [*cached, *(Transcript(each, {}, {}) for each in sequences[count:])], list(scored)
     steps = samples.float_steps(survey, plan.cache_length, max(plan.prefill_lengths))
     fitting = [samples.answered(steps, codec, each) for each in rest[: amounts.sources]]
     held_out = (samples.answered(steps, codec, each) for each in spare[: amounts.sources // 2])
@@ -139,28 +145,25 @@ def _signatures(
         shapes = {name: x.shape for name, x in sources[0].items()}
         first = {ports.ENCODE: {"graph": Encoder(survey), "shapes": shapes, "calibration": sources}}
     else:
-        share = amounts.tokens // len(plan.prefill_lengths)
+        share = amounts.cached_tokens // len(plan.prefill_lengths)
         first = {
             f"{ports.PREFILL}{rows}": step(
                 rows, max(_FEW_STEPS, min(share // rows, amounts.decode_steps // 2)), scored=0
             )
             for rows in plan.prefill_lengths
         }
-    steps = first | {ports.DECODE: step(1, amounts.decode_steps, scored=1)}
-    return steps | ({"guide": _guide(survey, transcripts, plan)} if plan.is_guided else {})
+    return first | {ports.DECODE: step(1, amounts.decode_steps, scored=1)}
 
 
-def _guide(survey: Survey, transcripts: Sequence[Transcript], plan: Plan) -> dict[str, Any]:
+def _guide(survey: Survey, texts: Sequence[list[int]], plan: Plan) -> dict[str, Any]:
     """A pass without a cache that predicts every token, where a decode step predicts one."""
     rows = min(_GUIDE_TOKENS, plan.cache_length)
     fixed = ports.step_feed([0] * rows, 0, rows)
     del fixed[ports.TOKENS]
-    texts = (each.tokens[: len(each.tokens) // rows * rows] for each in transcripts)
+    whole = (np.array(each[: len(each) // rows * rows], np.int32) for each in texts)
     return {
         "graph": Predictor(survey, fixed),
         "shapes": {ports.TOKENS: (1, rows)},
-        "calibration": np.concatenate([np.array(each, np.int32) for each in texts]).reshape(
-            -1, rows
-        ),
+        "calibration": np.concatenate(list(whole)).reshape(-1, rows),
         GUIDE: True,
     }

@@ -17,7 +17,7 @@ from npubridge.generative.decoding import Context, Steps, greedy, opened
 from npubridge.generative.modules import Decoder, Encoder, Layer, Survey
 from npubridge.ir.tensor import Array
 
-_MIN_SEQUENCES = 2
+MIN_SEQUENCES = 2
 _CHUNK = 256  # tokens that are read at a time, so that their scores stay small
 _LONGEST_ANSWER = 96  # tokens; a model that repeats itself would otherwise fill its cache
 # The projection after attention undoes the values' factors, so it and the cache share them evenly.
@@ -59,7 +59,7 @@ def packed(codec: Codec, texts: Sequence[Prompt], length: int, most: int) -> lis
     total = sum(len(codec.tokens(text, is_start=False)) for text in islice(texts, most))
     if not total:
         raise ConversionError("the tokenizer finds no tokens in `calibration`. Give other texts.")
-    waiting, count = cycle(texts), max(_MIN_SEQUENCES, math.ceil(min(total, most) / length))
+    waiting, count = cycle(texts), max(MIN_SEQUENCES, math.ceil(min(total, most) / length))
     return [joined(codec, waiting, length, codec.has_chat and n % 3 == 2) for n in range(count)]
 
 
