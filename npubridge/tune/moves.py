@@ -13,7 +13,7 @@ from npubridge.quantize.figure import SAME_DB
 from npubridge.tune.choices import Choices, Rounding, Scope
 from npubridge.tune.forms import is_long
 from npubridge.tune.proposal import Move, Position, Proposal
-from npubridge.tune.score import gate_cost
+from npubridge.tune.score import POOR_DB, gate_cost
 from npubridge.tune.widening import widen
 
 # Above this, no rewrite of a transformer is worth the ops that it adds.
@@ -55,6 +55,8 @@ def balance(at: Position, *, doubted: Collection[str]) -> Iterator[Proposal]:
             at.notes.append("All rewrites are kept, since 8 bits are too few to judge them.")
             yield Proposal(whole, [rewritten], is_needed=True)
             return
+    if at.effort != "best" and at.score(Scope.FEW).worst_db < POOR_DB:
+        return  # Such a file has no accuracy to trade for time.
     for name in names:
         if name in doubted and at.best.form.rewrites > {name}:
             fewer = _with_rewrites(at.best, at.best.form.rewrites - {name})

@@ -11,10 +11,11 @@ from npubridge.quantize.recipe import Recipe
 from npubridge.targets.kernels import FLOAT, Kernels
 from npubridge.targets.target import Target
 
+POOR_DB = 15.0  # below this, the report warns
 USABLE_DB = 20.0  # most tasks lose less than a point here
 # What one more dB is worth below each of these, added up: little where a file is nearly exact,
 # most where it is too poor to ship, and nothing where no task can tell it from float.
-_SLOPES = ((15.0, 6.0), (USABLE_DB, 1.0), (35.0, 0.8), (60.0, 0.2))
+_SLOPES = ((POOR_DB, 6.0), (USABLE_DB, 1.0), (35.0, 0.8), (60.0, 0.2))
 _PRICE_OF_DOUBLE_TIME = 15.0
 _SLOPE_BELOW_AIM, _SLOPE_BELOW_GOAL = 8.0, 1000.0  # the aim is the goal with its margin
 _DEPTHWISE_OVER_ADD = 1.5  # the time of a 1x1 depthwise op, over that of adding a constant

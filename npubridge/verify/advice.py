@@ -10,9 +10,9 @@ from npubridge.report.data import PortEntry
 from npubridge.report.text import counted
 from npubridge.targets.kernels import Kernels
 from npubridge.tune.forms import Form
+from npubridge.tune.score import POOR_DB
 
 _POOR_DB = {"float32": 60.0, "float16": 30.0}
-_POOR_INTEGER_DB = 15.0
 _WORST_OUTPUTS = 5  # that a message names
 _WORST_LAYERS = 3
 _CAUSE_DB = 6.0  # a rule that alone leaves no more than this above the result is a cause of it
@@ -25,7 +25,7 @@ def poor_outputs(
     """A message on the outputs below the floor, with the causes and what to try."""
     if floor_db is None:
         exact = not kernels.quantized and not entry.options.op_precision
-        floor_db = _POOR_DB.get(report.precision if exact else "", _POOR_INTEGER_DB)
+        floor_db = _POOR_DB.get(report.precision if exact else "", POOR_DB)
     poor = {
         port: port.snr_db
         for port in report.outputs
