@@ -20,10 +20,10 @@ from npubridge.ir.tensor import QUANTIZED, Array, Quant, Tensor
 from npubridge.quantize import weights
 from npubridge.quantize.recipe import Recipe, Weights
 
-_ROWS = 2048  # of an op's inputs, over all samples
+_ROWS = 12288  # of an op's inputs, over all samples
 _MAX_ELEMENTS = 2**22  # of those rows together
 _MAX_COLUMNS = 288  # that compensate for each other
-_THOROUGH = 6  # times as many of both, where weights are a large part of the error
+_THOROUGH = 6  # times as many elements and columns, where weights are a large part of the error
 _BLOCK = 24
 _FEW_COLUMNS = 64
 _COARSER = np.linspace(1, 1.25, 24)  # the scales that are tried for so few, over the finest
@@ -61,7 +61,7 @@ def fitted_weights(
     stored = [weights.stored_weights(layer, recipe) for layer in layers]
     rows, bias = map(np.concatenate, zip(*stored, strict=True))
     count, filters, parts = groups(op), len(rows), _parts(op, _MAX_COLUMNS * effort)
-    most = min(_ROWS, _MAX_ELEMENTS // (rows.shape[1] * count)) * effort
+    most = min(_ROWS, _MAX_ELEMENTS // (rows.shape[1] * count) * effort)
     seen = _pooled([_seen(use, recipe, parts, most // len(uses), x.scale) for use in uses])
     centred, length = seen.rounded, seen.rounded.shape[1]
     centred -= centred.mean(axis=1, keepdims=True)
