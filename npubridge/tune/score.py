@@ -49,8 +49,8 @@ class Objective:
         return total - _PRICE_OF_DOUBLE_TIME * math.log2(score.cost)
 
     def shortfall_db(self, score: Score) -> float:
-        """A goal that must be met gets a margin, since other samples will give another figure."""
-        margin = (0.5 + min(3.0, score.uncertainty_db)) * self.is_enough
+        """The goal gets a margin, since other samples will give another figure."""
+        margin = 0.5 + min(3.0, score.uncertainty_db)
         return (self.goal_db or 0.0) + margin - score.worst_db
 
     def rank(self, score: Score, doubt_db: float | None = None) -> tuple[float, float]:
