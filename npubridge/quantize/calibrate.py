@@ -14,6 +14,7 @@ from npubridge.ir.ops import is_move, is_weighted
 from npubridge.ir.program import Program
 from npubridge.ir.tensor import Array, Tensor, constant
 from npubridge.ir.values import VAST
+from npubridge.quantize.figure import FEW_VALUES
 from npubridge.quantize.graph import QuantizedGraph
 from npubridge.quantize.precision import is_part_of_input
 from npubridge.quantize.recipe import Recipe
@@ -23,7 +24,6 @@ from npubridge.targets.kernels import FLOAT
 _MAX_ROWS = 64  # of extremes, for one role
 _EXTREMES_BYTES = 2**24  # likewise
 _MAX_CHANNELS = 8192
-_FEW_VALUES = 64  # an output this small gives an unsteady figure
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ def probes(program: Program) -> list[Tensor]:
         x = output
         while not is_weighted(x) and len(x.operands) == 1:
             x = x.operands[0]
-        if is_weighted(x) and output.size < _FEW_VALUES:
+        if is_weighted(x) and output.size < FEW_VALUES:
             found += [x, x.inputs[0]]
     return list(dict.fromkeys(found))
 

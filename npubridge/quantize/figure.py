@@ -14,6 +14,7 @@ from npubridge.ir.values import NO_FILLS, Analysis, fills_of
 
 CEILING_DB = 150.0
 SAME_DB = 50.0  # below this, a difference is no longer the rounding of float32
+FEW_VALUES = 64  # an output this small gives an unsteady figure
 _UNLIKE = 16.0  # parts or channels that differ this much are judged separately
 _FEW_CHANNELS = 16  # more are classes, features or frequencies, and so like quantities
 _MIN_ROWS = 8  # of a channel, to tell its mean from what varies
@@ -121,9 +122,14 @@ class Meter:
 
 def is_probability(x: Tensor) -> bool:
     """Zero means something there, and most classes are rightly near it."""
+    return unmoved(x).op in ("softmax", "sigmoid")
+
+
+def unmoved(x: Tensor) -> Tensor:
+    """The op that computed these values."""
     while (is_move(x) and len(x.inputs) == 1) or x.op == "pin":
         x = x.inputs[0]
-    return x.op in ("softmax", "sigmoid")
+    return x
 
 
 def _small_parts(tensor: Tensor, values: Array) -> Array | None:

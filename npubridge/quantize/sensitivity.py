@@ -21,6 +21,7 @@ from npubridge.ir.parameters import is_table
 from npubridge.ir.program import Program
 from npubridge.ir.tensor import QUANTIZED, Array, Tensor
 from npubridge.ir.values import HIDDEN
+from npubridge.quantize.figure import FEW_VALUES, level, unmoved
 from npubridge.quantize.recipe import Recipe
 from npubridge.quantize.weights import stored_weights
 
@@ -85,7 +86,7 @@ def importance(program: Program, feeds: Sequence[Feed], levels: Mapping[str, flo
         return own
 
     found = Importance()
-    for each in backward_passes(program, feeds, levels, collect):
+    for each in backward_passes(program, feeds, levels, collect, from_logits=True):
         for total, own in zip(vars(found).values(), vars(each).values(), strict=True):
             total |= {op: total.get(op, 0) + x.astype(float) / len(feeds) for op, x in own.items()}
     for op in found.variances:
@@ -152,11 +153,14 @@ def backward_passes(
     levels: Mapping[str, float],
     collect: Callable[[Iterator[Visit]], Found],
     until: Collection[Tensor] | None = None,
+    *,
+    from_logits: bool = False,
 ) -> Iterator[Found]:
     """What `collect` makes of each feed's way back from some outputs.
 
     `levels` has the usual energy of those outputs, by which their errors are divided. With
-    `until`, only those ops and the ones after them are visited.
+    `until`, only those ops and the ones after them are visited. With `from_logits`, the way starts
+    before the softmax of a few classes, since no gradient passes one that is sure of its answer.
     """
     visited = set(program.tensors() if until is None else until)
     for op in program.ops():
@@ -175,7 +179,11 @@ def backward_passes(
         totals: dict[Tensor, Array] = {}
         for sink in sinks:
             if (x := sink.inputs[0]) in values and sink.attrs["name"] in levels:
-                size = np.float32(np.sqrt(levels[sink.attrs["name"]] + 1e-20))
+                energy = levels[sink.attrs["name"]]
+                if from_logits and (last := unmoved(x)).op == "softmax" and x.size < FEW_VALUES:
+                    x = last.inputs[0]
+                    energy = level(values[x])
+                size = np.float32(np.sqrt(energy + 1e-20))
                 seed = generator.choice(np.array([-1, 1], np.float32), x.shape) / size
                 totals[x] = totals.get(x, 0) + seed
                 yield Visit(sink, [values[x]], values[x], seed, {x: seed})

@@ -131,15 +131,16 @@ def equalize(at: Position, *, peak_weights: Sequence[float]) -> Iterator[Proposa
     if not at.module.kernels.quantized or at.best.peak_weight:
         return
     plain = replace(at.best, peak_weight=peak_weights[0])
+    scope = Scope.FIT if plain.rounding == "nearest" else Scope.TUNING  # in which they were fitted
     if (found := at.builds.equalization(plain, Scope.FIT)).factors:
-        yield Proposal("equalization", [plain], is_favoured=found.gain_db > _CLEAR_GAIN_DB)
+        yield Proposal("equalization", [plain], scope, is_favoured=found.gain_db > _CLEAR_GAIN_DB)
     if offers := _worthwhile_gates(at, plain):
         gates = at.builds.gates(plain.form, Scope.FIT)
         kinds = sorted(
             {_GATE_NAMES.get(op.op, "hard-swish") for op in gates if op.label in offers[0]}
         )
         name = f"equalization through {' and '.join(kinds)}"
-        yield Proposal(name, [replace(plain, gates=each) for each in offers])
+        yield Proposal(name, [replace(plain, gates=each) for each in offers], scope)
     # Where equalization has lost, more room for unseen values may yet save it.
     is_open = at.effort == "best" if at.best.peak_weight else found.factors
     if is_open and (others := [replace(at.best, peak_weight=w) for w in peak_weights[1:]]):
@@ -204,6 +205,12 @@ def round_weights(at: Position, *, try_both: bool) -> Iterator[Proposal]:
         yield Proposal(_ROUNDINGS[second], [option], Scope.TUNING, is_favoured=is_plain)
 
 
+def equalize_again(at: Position) -> Iterator[Proposal]:
+    """Equalization burdens the weights, so it may win only once those are fitted."""
+    if at.best.rounding != "nearest":
+        yield from equalize(at, peak_weights=(1.0,))
+
+
 def rescue(at: Position) -> Iterator[Proposal]:
     is_tested = len(at.builds.samples) > len(at.module.entries)
     if at.module.kernels.quantized and is_tested and at.score(Scope.FIT).worst_db < _NOISE_DB:
@@ -228,6 +235,7 @@ def _searching(
         (partial(clip, penalties=penalties), 1),
         (widen, 1),
         (partial(round_weights, try_both=is_thorough), 4),
+        (_unless_transformer(equalize_again), 1),
     ]
 
 
