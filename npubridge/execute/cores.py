@@ -17,11 +17,21 @@ def worker_count(bytes_each: int = 0) -> int:
     return max(1, min(cores or 1, _MAX_WORKERS, _MEMORY // max(1, bytes_each)))
 
 
+def one_ahead(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """The results in order. Each is computed while the caller works on the one before it."""
+    return _results(function, items, 1)
+
+
 def in_parallel(
     function: Callable[[Item], Result], items: Iterable[Item], bytes_each: int = 0
 ) -> Iterator[Result]:
     """The results in order. Items are taken only as fast as the results are."""
-    workers = worker_count(bytes_each)
+    return _results(function, items, worker_count(bytes_each))
+
+
+def _results(
+    function: Callable[[Item], Result], items: Iterable[Item], workers: int
+) -> Iterator[Result]:
     with ThreadPoolExecutor(workers) as pool:
         running: deque[Future[Result]] = deque()
         for item in items:

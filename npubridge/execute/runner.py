@@ -1,7 +1,7 @@
 """Computing some tensors of a lowered graph in LiteRT, block by block and on every core.
 
-Only one block is a flatbuffer at any time. The activations between blocks are stored for as many
-feeds as fit in memory, so each block is loaded once for all of them.
+Only the running block and the next are flatbuffers. The activations between blocks are stored for
+as many feeds as fit in memory, so each block is loaded once for all of them.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,13 +10,13 @@ from itertools import groupby
 from queue import SimpleQueue
 
 from npubridge import progress
-from npubridge.execute.cores import in_parallel
+from npubridge.execute.cores import in_parallel, one_ahead
 from npubridge.execute.samples import Feed
 from npubridge.execute.taps import copy_onto
 from npubridge.ir.program import is_op, upstream
 from npubridge.ir.tensor import Array, Tensor
 from npubridge.tflite.aliasing import without_overwrites
-from npubridge.tflite.model import file_model
+from npubridge.tflite.model import FileModel, file_model
 from npubridge.tflite.runtime import Session
 from npubridge.tflite.writer import write
 
@@ -46,13 +46,13 @@ def run(
     for names, group in groupby(range(len(feeds)), lambda index: tuple(feeds[index])):
         given, positions = {inputs[name]: name for name in names}, list(group)
         own = _decided_by(given, wanted)
-        blocks = _blocks(given, own)
-        stored = max(sum(4 * t.size for t in block.live) for block in blocks)
+        blocks = [block for block in _blocks(given, own) if block.gives]
+        stored = max((sum(4 * t.size for t in block.live) for block in blocks), default=0)
         size = max(1, _STORED_BYTES // max(1, stored))
         for start in range(0, len(positions), size):
             between: dict[int, Values] = {index: {} for index in positions[start : start + size]}
-            for number, block in enumerate(blocks):
-                results = _results(block, given, feeds, between)
+            for number, (block, file) in enumerate(one_ahead(_written, blocks)):
+                results = _results(block, file, given, feeds, between)
                 for done, (index, values) in enumerate(results, 1):
                     kept = between[index] | values
                     between[index] = {t: kept[t] for t in block.live}
@@ -111,11 +111,7 @@ def _is_widened(x: Tensor) -> bool:
     return x.op == "requantize" and x.inputs[0].is_constant
 
 
-def _results(
-    block: _Block, given: Mapping[Tensor, str], feeds: Sequence[Feed], between: Mapping[int, Values]
-) -> Iterator[tuple[int, Values]]:
-    if not block.gives:
-        return
+def _written(block: _Block) -> tuple[_Block, tuple[bytes, FileModel]]:
     copies = {t: replace(t, op="input", inputs=()) for t in block.reads}
     inputs = {f"in {index}": tensor for index, tensor in enumerate(copies.values())}
     if all(tensor.op == "input" for tensor in block.reads):
@@ -124,7 +120,17 @@ def _results(
         copy_onto(tensor, copies)
     outputs = {f"out {index}": copies.get(t, t) for index, t in enumerate(block.gives)}
     model = without_overwrites(file_model(inputs, outputs))
-    content = write(model)
+    return block, (write(model), model)
+
+
+def _results(
+    block: _Block,
+    file: tuple[bytes, FileModel],
+    given: Mapping[Tensor, str],
+    feeds: Sequence[Feed],
+    between: Mapping[int, Values],
+) -> Iterator[tuple[int, Values]]:
+    content, model = file
     idle: SimpleQueue[Session] = SimpleQueue()
 
     def compute(index: int) -> tuple[int, Values]:

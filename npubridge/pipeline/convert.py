@@ -44,7 +44,7 @@ def predict(jobs: Sequence[Job]) -> Report:
     module = prepare(translated(jobs))
     outcome, parts = with_stand_ins(module), {}
     for entry, file in zip(module.entries, _files(module, outcome)[1], strict=True):
-        report = placement_report(entry, outcome.form, file, {})
+        report = placement_report(entry, outcome.form, file)
         inputs, outputs = (
             tuple(replace(port, scale=None, zero_point=None) for port in side)
             for side in (report.inputs, report.outputs)

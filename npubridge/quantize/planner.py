@@ -39,13 +39,11 @@ class Planner:
         self,
         seen: Statistics,
         equalization: Equalization = UNEQUALIZED,
-        clip_penalty: float | None = None,
+        cuts: Mapping[Tensor, Interval] = {},
     ) -> Recipe:
         useful = useful_ranges(self.program, self.types, seen)
         types = {**self.types, **self.narrow_ports}
-        ranges = observed_ranges(
-            self.program, seen, useful, clip_penalty, types, equalization.ranges
-        )
+        ranges = observed_ranges(self.program, seen, useful, cuts, types, equalization.ranges)
         # A shifted bias would drown the smallest values, which a logarithm or a division magnifies.
         means = {x: mean for x, mean in seen.means.items() if not any(map(is_guarded, x.readers))}
         return self.with_ranges(ranges, factors=equalization.factors, means=means)

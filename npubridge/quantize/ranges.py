@@ -14,8 +14,7 @@ from npubridge.ir.values import NO_FILLS, Analysis
 from npubridge.quantize.statistics import Statistics
 from npubridge.targets.kernels import FLOAT
 
-_CLIP_STEPS = np.linspace(1.0, 0.25, 31)
-_SMALLEST_CUT = 1e-12
+_CLIP_STEPS = 24
 _LEVELS = 255  # above the lowest, in eight bits
 _WIDE_HEADROOM = 2.0  # int16 can spare a bit for values that no sample gave
 _NEVER_CUT = ("input", "rsqrt", "exp", "max")
@@ -137,16 +136,16 @@ def observed_ranges(
     program: Program,
     seen: Statistics,
     useful: Mapping[Tensor, Interval],
-    clip_penalty: float | None = None,
+    cuts: Mapping[Tensor, Interval] = {},
     types: Mapping[Tensor, str] = {},
     equalized: Mapping[Tensor, Interval | None] = {},
 ) -> dict[Tensor, Interval]:
-    """With `clip_penalty`, ranges end where rounding costs more than that times the clipping.
+    """A range ends at its `cuts`, or further out if these samples have many peaks beyond them.
 
     `equalized` has the tensors that are stored with factors, and the ranges of those not moved.
     """
     ranges: dict[Tensor, Interval] = {}
-    heads, rooms, known = _heads(program), headrooms(program, types), analysis(seen)
+    rooms, known = headrooms(program, types), analysis(seen)
     for tensor in program.tensors():
         if tensor.dtype != FLOAT:
             continue
@@ -167,10 +166,14 @@ def observed_ranges(
                 ranges[tensor] = UNBOUNDED
             elif known[tensor].is_whole and known[tensor].fills == NO_FILLS:
                 ranges[tensor] = _whole_grid((low, high), types.get(tensor) == "int16")
-            elif clip_penalty and tensor not in heads and tensor.op not in _NEVER_CUT and room == 1:
+            elif cut := cuts.get(tensor):
+                # Where a reader saturates, gradients do not show what a cut would do.
+                first, last = np.where(np.isfinite(useful[tensor]), (low, high), cut)
                 count = tensor.size * seen.count(tensor)
-                weight = clip_penalty * math.sqrt(count / highs.size) / count
-                ranges[tensor] = -_cut(-lows, -low, high, weight), _cut(highs, high, -low, weight)
+                ranges[tensor] = (
+                    -_cut(-lows, -first, -low, high, count),
+                    _cut(highs, last, high, -low, count),
+                )
             else:
                 ranges[tensor] = low, high
         else:
@@ -193,24 +196,30 @@ def _moved(op: Tensor, ranges: Mapping[Tensor, Interval]) -> Interval:
     return hull([*parts, (fill, fill)])
 
 
-def _heads(program: Program) -> set[Tensor]:
-    """The tensors after the last weights. Their peaks are the results, so they are never cut."""
+def cuttable(program: Program, seen: Statistics, types: Mapping[Tensor, str]) -> list[Tensor]:
+    """The 8-bit tensors whose ranges may be cut. After the last weights, peaks are the results."""
     heads, pending = set(), list(program.outputs.values())
     while pending:
         if (tensor := pending.pop()) not in heads:
             heads.add(tensor)
             pending += [] if is_weighted(tensor) else tensor.operands
-    return heads
+    rooms, known = headrooms(program, types), analysis(seen)
+    return [
+        x
+        for x in program.ops()
+        if x in seen and x not in heads and x.op not in _NEVER_CUT and rooms[x] == 1
+        if not known[x].is_whole and not is_move(x)
+    ]
 
 
-def _cut(peaks: Array, top: float, other_side: float, weight: float) -> float:
-    if top < _SMALLEST_CUT:
+def _cut(peaks: Array, least: float, top: float, other_side: float, count: int) -> float:
+    """The end from `least` to `top` with the least squared error over `count` values."""
+    if least >= top:
         return top
-    cuts = top * _CLIP_STEPS
-    tail = peaks[peaks > cuts[-1]].astype(np.float64)
-    counts, edges = np.histogram(tail, 4 * len(cuts), (float(cuts[-1]), top))
-    clipping = np.square(np.maximum((edges[1:] + edges[:-1]) / 2 - cuts[:, None], 0)) @ counts
-    return float(cuts[np.argmin(((cuts + other_side) / 255) ** 2 / 12 + weight * clipping)])
+    ends = np.linspace(top, least, _CLIP_STEPS)
+    counts, edges = np.histogram(peaks[peaks > least].astype(float), 4 * len(ends), (least, top))
+    clipping = np.square(np.maximum((edges[1:] + edges[:-1]) / 2 - ends[:, None], 0)) @ counts
+    return float(ends[np.argmin(((ends + other_side) / 255) ** 2 / 12 + clipping / count)])
 
 
 def static_ranges(program: Program, useful: Mapping[Tensor, Interval]) -> dict[Tensor, Interval]:

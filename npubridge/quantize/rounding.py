@@ -24,6 +24,7 @@ _ROWS = 12288  # of an op's inputs, over all samples
 _MAX_ELEMENTS = 2**22  # of those rows together
 _MAX_COLUMNS = 288  # that compensate for each other
 _THOROUGH = 6  # times as many elements and columns, where weights are a large part of the error
+_TASK_ELEMENTS = 2**19  # of those rows, that are worth handing to another core
 _BLOCK = 24
 _FEW_COLUMNS = 64
 _COARSER = np.linspace(1, 1.25, 24)  # the scales that are tried for so few, over the finest
@@ -63,9 +64,7 @@ def fitted_weights(
     count, filters, parts = groups(op), len(rows), _parts(op, _MAX_COLUMNS * effort)
     most = min(_ROWS, _MAX_ELEMENTS // (rows.shape[1] * count) * effort)
     seen = _pooled([_seen(use, recipe, parts, most // len(uses), x.scale) for use in uses])
-    centred, length = seen.rounded, seen.rounded.shape[1]
-    centred -= centred.mean(axis=1, keepdims=True)
-    covariance = _shrunk(centred.swapaxes(1, 2) @ centred / length, length)
+    has_rows = seen.rounded.shape[1] >= max(_MIN_ROWS, 2 * rows.shape[1] * (not thorough))
 
     # Weights are held as [parts, columns, filters of the part's group].
     split = (count, filters // count, -1, parts // count, op.inputs[0].shape[-1] // parts)
@@ -77,12 +76,11 @@ def fitted_weights(
     def as_rows(held: Array) -> Array:
         return held.reshape(arranged).transpose(0, 4, 2, 1, 3).reshape(filters, -1)
 
-    adapted = original = as_held(rows)
+    original, errors = as_held(rows), seen.errors if has_rows else None
+    covariance, feedback, adapted = _regressions(seen.rounded, errors, original)
     # Restoring the mean alone would take from a ReLU network the feedback that holds its gain.
     wanted_mean = seen.mean
-    if seen.errors is not None and length >= max(_MIN_ROWS, 2 * rows.shape[1] * (not thorough)):
-        explained = np.linalg.solve(covariance, centred.swapaxes(1, 2) @ seen.errors / length)
-        adapted = original + _TRUST * explained.astype(np.float32) @ original
+    if errors is not None:
         rows, wanted_mean = as_rows(adapted), seen.exact_mean
     if op in recipe.quants and recipe.types[op] in QUANTIZED:
         y = max((recipe.quants[layer] for layer in layers), key=lambda quant: quant.scale)
@@ -90,7 +88,7 @@ def fitted_weights(
     else:
         scales, zero = weights.symmetric_scales(rows, recipe.formats[op]), 0
     low, high = weights.weight_limits(op, recipe, x)
-    limits, feedback = (low - zero, high - zero), _feedback(covariance)
+    limits = low - zero, high - zero
     if scales.shape == (filters,) and parts == count and rows.shape[1] <= _FEW_COLUMNS:
         by_group = scales.reshape(count, 1, -1)
         scales = _luckiest_scales(adapted, by_group, covariance, feedback, limits).ravel()
@@ -138,6 +136,24 @@ def _pooled(each: Sequence[_Patches]) -> _Patches:
     errors, rows = [e.errors for e in each if e.errors is not None], [e.rounded for e in each]
     means = np.average([(e.mean, e.exact_mean) for e in each], 0, [r.shape[1] for r in rows])
     return _Patches(np.concatenate(rows, 1), np.concatenate(errors, 1) if errors else None, *means)
+
+
+def _regressions(inputs: Array, errors: Array | None, original: Array) -> tuple[Array, ...]:
+    """Each part's covariance, its feedback, and its weights once they absorb the errors."""
+    parts, length, columns = inputs.shape
+
+    def some(own: slice) -> tuple[Array, Array, Array]:
+        centred, adapted = inputs[own], original[own]
+        centred -= centred.mean(axis=1, keepdims=True)
+        covariance = _shrunk(centred.swapaxes(1, 2) @ centred / length, length)
+        if errors is not None:
+            explained = np.linalg.solve(covariance, centred.swapaxes(1, 2) @ errors[own] / length)
+            adapted = adapted + _TRUST * explained.astype(np.float32) @ adapted
+        return covariance, _feedback(covariance), adapted
+
+    size = math.ceil(_TASK_ELEMENTS / (length * columns))
+    found = in_parallel(some, [slice(start, start + size) for start in range(0, parts, size)])
+    return tuple(map(np.concatenate, zip(*found, strict=True)))
 
 
 def _luckiest_scales(

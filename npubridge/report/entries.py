@@ -13,18 +13,13 @@ from npubridge.tflite.model import FileModel
 def op_entries(
     model: FileModel,
     places: Sequence[Place],
-    errors: Mapping[Tensor, tuple[float, float]] = {},
     modules: Mapping[str, Sequence[str]] = {},
 ) -> tuple[OpEntry, ...]:
-    """`errors` has the accumulated and the own signal-to-noise ratio of some tensors.
-
-    `modules` has the PyTorch modules that each source node lies in, outermost first.
-    """
+    """`modules` has the PyTorch modules that each source node lies in, outermost first."""
     positions = {t: index for index, op in enumerate(model.operators) for t in op.outputs}
     entries = []
     for op, place in zip(model.operators, places, strict=True):
         refusal = None if place.at_boundary else place.refusal
-        accumulated, own = errors.get(op.output, (None, None))
         entries.append(
             OpEntry(
                 op.name,
@@ -38,8 +33,8 @@ def op_entries(
                 place.subgraph,
                 refusal.reason if refusal else None,
                 refusal.remedy if refusal else None,
-                accumulated and round(accumulated, 1),
-                own and round(own, 1),
+                None,
+                None,
                 tuple(dict.fromkeys(m for name in op.sources for m in modules.get(name, ())[-1:])),
                 bool(refusal and refusal.uncertain),
             )

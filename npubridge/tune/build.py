@@ -18,6 +18,7 @@ from npubridge.ir.tensor import QUANTIZED, Tensor
 from npubridge.quantize import ranges
 from npubridge.quantize.calibrate import Calibration, calibrate
 from npubridge.quantize.channels import channel_classes
+from npubridge.quantize.clipping import ClippingCosts, clipping_costs, cuts
 from npubridge.quantize.equalize import Equalization, channel_ranges, equalized
 from npubridge.quantize.figure import level
 from npubridge.quantize.gates import gate_factors
@@ -37,6 +38,7 @@ Made = TypeVar("Made")
 _LAST_ROLES = {Scope.FIT: Role.FIT, Scope.TUNING: Role.VALIDATION}
 # Budgets, in multiply-accumulates, for the samples of one trial and of the backward passes.
 _TRIAL_WORK, _IMPORTANCE_WORK, _SENSITIVITY_WORK = 5e10, 6e9, 6e10
+_CLIPPING_WORK = 4e10
 _EVENING_SAMPLES = 12
 _FITTING_WORK = 1.5e9  # for each sample that an effort asks for
 _FITTING_BYTES = 2**22  # of the inputs of each sample that weights are fitted to
@@ -142,6 +144,21 @@ class Builds:
 
         return self._once("importance", choices, scope is Scope.FEW, make)
 
+    def _clipping_costs(self, choices: FormChoices) -> dict[Tensor, ClippingCosts]:
+        built = self.calibrated(choices, Scope.FIT)
+        program, seen = built.form.program, built.calibration.seen.up_to(Role.FIT)
+        feeds = picked(self.samples, affordable(program.ops(), _CLIPPING_WORK, 2, 16), Role.FIT)
+
+        def measure() -> dict[Tensor, ClippingCosts]:
+            plain = self.recipe(Choices(choices), Scope.FIT)
+            tensors = ranges.cuttable(program, seen, plain.types)
+            ends = {x: plain.ranges[x] for x in tensors if x in plain.quants}
+            return clipping_costs(program, ends, feeds, built.levels)
+
+        key = feeds, built.levels, list(built.planner.types.values())
+        make = partial(self._cache.get, program, key, (ClippingCosts,), measure)
+        return self._once("clipping", choices, None, make)
+
     def noise(self, choices: FormChoices, recipe: Recipe) -> Noise:
         """Each rounding's share of the error."""
         built = self.calibrated(choices, Scope.TUNING)
@@ -185,7 +202,9 @@ class Builds:
             built = self.calibrated(choices.form, scope)
             seen = built.calibration.seen.up_to(_LAST_ROLES.get(scope, Role.TEST))
             factors = self.equalization(choices, scope) if choices.peak_weight else UNEQUALIZED
-            recipe = built.planner.recipe(seen, factors, choices.clip_penalty)
+            penalty = choices.clip_penalty
+            ends = cuts(self._clipping_costs(choices.form), penalty) if penalty else {}
+            recipe = built.planner.recipe(seen, factors, ends)
             if scope is Scope.ALL:
                 tuned = self.recipe(choices, Scope.TUNING)
                 return replace(tuned, ranges=recipe.ranges, quants=recipe.quants)

@@ -179,7 +179,7 @@ def clip(at: Position, *, penalties: Sequence[float]) -> Iterator[Proposal]:
     is_cut = at.best.peak_weight and not at.is_transformer and at.effort != "best"
     if at.module.kernels.quantized and not is_cut and not at.is_wide:
         options = [replace(at.best, clip_penalty=each) for each in penalties]
-        yield Proposal("range clipping", options)
+        yield Proposal("range clipping", options, is_favoured=at.is_transformer)
 
 
 def round_weights(at: Position, *, try_both: bool) -> Iterator[Proposal]:
@@ -242,8 +242,6 @@ def _searching(
 # Each move comes with its usual share of the time.
 EFFORTS: dict[str, list[tuple[Move, float]]] = {
     "fast": [(partial(balance, doubted=()), 3), (rescue, 2), (widen, 1)],
-    "balanced": _searching((1.0, 300.0), (3.0,), is_thorough=False),
-    "best": _searching(
-        (1.0, 5.0, 30.0, 300.0, 3000.0), (30.0, 10.0, 3.0, 1.0, 0.3), is_thorough=True
-    ),
+    "balanced": _searching((1.0, 300.0), (16.0,), is_thorough=False),
+    "best": _searching((1.0, 5.0, 30.0, 300.0, 3000.0), (64.0, 16.0, 4.0, 1.0), is_thorough=True),
 }

@@ -1,6 +1,7 @@
 """The report on one signature of a written file."""
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from npubridge.errors import ConversionError
@@ -8,12 +9,11 @@ from npubridge.execute.samples import Role, Sample, picked
 from npubridge.interface.module import Entry, Module
 from npubridge.interface.sampling import sample_warnings
 from npubridge.ir.interpret import affordable
-from npubridge.ir.tensor import Tensor
 from npubridge.quantize.graph import QuantizedGraph
 from npubridge.quantize.measure import layer_errors
 from npubridge.quantize.ranges import useful_ranges
 from npubridge.report import Report
-from npubridge.report.data import RuleEntry
+from npubridge.report.data import OpEntry, RuleEntry
 from npubridge.report.text import counted
 from npubridge.tflite.model import FileModel
 from npubridge.tune.forms import Form
@@ -56,12 +56,12 @@ def findings(
     is_random: bool,
 ) -> Report:
     form, options = outcome.form, entry.options
-    report = placement_report(
-        entry, form, written.file, _layer_errors(module, entry, outcome, written, tests)
-    )
-    found = measured(
-        module, entry, outcome, (written.content, written.file), report.outputs, tests, samples
-    )
+    report = placement_report(entry, form, written.file)
+    with ThreadPoolExecutor(1) as aside:
+        ops = aside.submit(_with_layer_errors, report.ops, module, entry, outcome, written, tests)
+        found = measured(
+            module, entry, outcome, (written.content, written.file), report.outputs, tests, samples
+        )
     outputs = found.outputs
     if not samples and options.precision in ("float16", "dynamic"):
         outputs = tuple(
@@ -81,6 +81,7 @@ def findings(
         report,
         file_bytes=len(written.content),
         outputs=outputs,
+        ops=ops.result(),
         fusions=with_errors(report.fusions),
         rewrites=with_errors(report.rewrites),
         steps=tuple(outcome.steps),
@@ -115,18 +116,29 @@ def _notes(found: Measured, samples: int, form: Form) -> Iterator[str]:
         yield f"The error is taken from {found.frames} frames in a row, on the file's own state."
 
 
-def _layer_errors(
-    module: Module, entry: Entry, outcome: Outcome, written: Written, tests: Tests
-) -> dict[Tensor, tuple[float, float]]:
+def _with_layer_errors(
+    entries: tuple[OpEntry, ...],
+    module: Module,
+    entry: Entry,
+    outcome: Outcome,
+    written: Written,
+    tests: Tests,
+) -> tuple[OpEntry, ...]:
     if not outcome.form.kernels.quantized:
-        return {}
+        return entries
     program, recipe = outcome.form.program, outcome.recipe
     ops = entry.ops(program)
     count = affordable(ops, _LAYER_WORK, 1, _LAYER_SAMPLES[module.options.effort])
     typed = QuantizedGraph(program, recipe, module.inputs, ops, simulate=True)
     useful = useful_ranges(program, recipe.types, outcome.seen)
     errors = layer_errors(typed, ops, [feed for feed, _ in tests[:count]], useful)
-    return {written.typed.typed[op]: each for op, each in errors.items()}
+    ratios = {written.typed.typed[op]: each for op, each in errors.items()}
+    return tuple(
+        replace(each, snr_db=round(own[0], 1), own_snr_db=round(own[1], 1))
+        if (own := ratios.get(op.output))
+        else each
+        for each, op in zip(entries, written.file.operators, strict=True)
+    )
 
 
 def enforce_floors(module: Module, form: Form, parts: Sequence[Report], whole: Report) -> None:

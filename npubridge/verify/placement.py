@@ -5,7 +5,6 @@ from dataclasses import replace
 from npubridge import progress
 from npubridge.errors import ConversionError
 from npubridge.interface.module import Entry
-from npubridge.ir.tensor import Tensor
 from npubridge.options import Options
 from npubridge.report import Report, fit
 from npubridge.report.entries import op_entries, port_entry, rule_entries
@@ -36,9 +35,7 @@ def with_vela_memory(report: Report, content: bytes, options: Options) -> Report
         return replace(report, warnings=(*report.warnings, str(error)))
 
 
-def placement_report(
-    entry: Entry, form: Form, file: FileModel, errors: dict[Tensor, tuple[float, float]]
-) -> Report:
+def placement_report(entry: Entry, form: Form, file: FileModel) -> Report:
     options, target = entry.options, entry.options.target
     for op in filter(target.is_too_new, file.operators):
         is_half = "float16" in (op.inputs[0].dtype, op.output.dtype)
@@ -58,7 +55,7 @@ def placement_report(
     }
     places = partition(file, target, forced, options.min_subgraph_size)
     modules = {name: node.modules for name, node in entry.nodes.items()}
-    ops = op_entries(file, places, errors, modules)
+    ops = op_entries(file, places, modules)
     inputs = tuple(map(port_entry, entry.inputs.values(), file.inputs.values()))
     outputs = tuple(map(port_entry, entry.outputs.values(), file.outputs.values()))
     retyped = (
