@@ -40,6 +40,9 @@ _LAST_ROLES = {Scope.FIT: Role.FIT, Scope.TUNING: Role.VALIDATION}
 _TRIAL_WORK, _IMPORTANCE_WORK, _SENSITIVITY_WORK = 5e10, 6e9, 6e10
 _CLIPPING_WORK = 4e10
 _EVENING_SAMPLES = 12
+_AMPLE_SAMPLES = 64  # of which the ranges can spare the test samples, to save a second fit
+# A third more samples widens a range this much only if they hold something of another kind.
+_OUTGROWN = 1.5
 _FITTING_WORK = 1.5e9  # for each sample that an effort asks for
 _FITTING_BYTES = 2**22  # of the inputs of each sample that weights are fitted to
 
@@ -206,14 +209,24 @@ class Builds:
             ends = cuts(self._clipping_costs(choices.form), penalty) if penalty else {}
             recipe = built.planner.recipe(seen, factors, ends)
             if scope is Scope.ALL:
-                tuned = self.recipe(choices, Scope.TUNING)
-                return replace(tuned, ranges=recipe.ranges, quants=recipe.quants)
+                return self._with_ranges_of(recipe, choices, built)
             recipe = with_dynamic_ops(built.form, recipe)
             if scope is Scope.TUNING and self.module.options.weight_bits < 8:
                 recipe = self._with_four_bits(choices.form, recipe)
             return recipe if choices.rounding == "nearest" else self._fitted(choices, built, recipe)
 
         return self._once("recipe", choices, scope, make)
+
+    def _with_ranges_of(self, wider: Recipe, choices: Choices, built: Calibrated) -> Recipe:
+        """Refitted weights make up for the rounding on their grids, and do harm on any others."""
+        tuned = self.recipe(choices, Scope.TUNING)
+        joined = replace(tuned, ranges=wider.ranges, quants=wider.quants)
+        if choices.rounding != "refitted" or not self.module.kernels.quantized:
+            return joined
+        growths = (wider.quants[x].scale / own.scale for x, own in tuned.quants.items())
+        if len(self.samples) >= _AMPLE_SAMPLES and max(growths, default=1) < _OUTGROWN:
+            return tuned
+        return self._fitted(choices, built, replace(joined, weights={}))
 
     def _with_four_bits(self, choices: FormChoices, recipe: Recipe) -> Recipe:
         typing = self.calibrated(choices, Scope.TUNING).typing

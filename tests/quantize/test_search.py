@@ -231,3 +231,19 @@ def test_a_flat_background_is_not_clipped():
     result = convert_subgraph(model, "xnnpack", calibration=[page() for _ in range(40)])
     assert "equalization" in kept(result)
     assert worst_snr(result, model, [page() for _ in range(16)]) > 38
+
+
+@pytest.mark.parametrize(("count", "loudness"), [(32, 1.15), (64, 1.15), (64, 3)])
+def test_refitted_weights_stay_on_the_grids_that_they_were_fitted_to(count, loudness):
+    """Most of each sample is flat, so its rounding is a bias. One test sample widens the ranges."""
+    net = Net()
+    x = net.Tanh(net.conv(net.input(1, 6, 16, 20), 6, 8))
+    model = net.model(net.conv(net.Relu(net.conv(x, 8, 8)), 8, 4))
+    feeds, paper = random_feeds(model, count + 16), net.normal(1, 6, 1, 1, scale=0.1)
+    for feed in feeds:
+        feed["x"] = np.where(net.random.random((16, 20)) < 0.01, np.sign(feed["x"]), paper)
+    feeds[3]["x"] = np.where(feeds[3]["x"] == paper, paper, feeds[3]["x"] * np.float32(loudness))
+    result = convert_subgraph(model, "xnnpack", calibration=feeds[:count])
+    assert "refitting to earlier error" in kept(result)
+    assert worst_snr(result, model, feeds[count:]) > 39
+    assert worst_snr(result, model, feeds[3:4]) > 30
