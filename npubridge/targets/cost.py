@@ -13,6 +13,12 @@ _TABLES = ("hard_swish", "sigmoid", "tanh", "gelu", "leaky_relu")
 _DEEP, _UNCACHED_SLOWDOWN = 256, 5
 
 
+def _is_gated(op: Tensor) -> bool:
+    """Whether an op is the product in x * g(x), or its g."""
+    products = [mul for mul in op.readers if "responds" in mul.attrs]
+    return "responds" in op.attrs or any(mul.inputs[0] is not op for mul in products)
+
+
 @dataclass(frozen=True)
 class Throughput:
     """Rates are for one cycle in 8 bits. The defaults guess at the NPU of a phone."""
@@ -26,6 +32,7 @@ class Throughput:
     softmax_passes: int = 4
     cached_elements: float = math.inf
     fuses_tables: bool = False  # such an activation costs nothing behind a convolution
+    merges_gates: bool = False  # x * g(x) becomes one table, which costs next to nothing in 8 bits
     slowdowns: tuple[tuple[str, float], ...] = (("int16", 2.0), ("float16", 3.0), ("float32", 3.0))
 
     def __call__(self, op: Tensor, dtype: str) -> float:
@@ -36,6 +43,8 @@ class Throughput:
             return self.overhead + op.size / self.casts
         x = op.inputs[0]
         if self.fuses_tables and op.op in _TABLES and is_weighted(x) and x.has_one_reader:
+            return 0.0
+        if self.merges_gates and dtype in ("int8", "uint8") and _is_gated(op):
             return 0.0
         passes = self.softmax_passes if op.op == "softmax" else 1
         read = op.size if op.op in ("slice", "gather") else sum(t.size for t in op.operands)

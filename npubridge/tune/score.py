@@ -70,11 +70,14 @@ def cast_cost(x: Tensor, target: Target) -> float:
 def gate_cost(gate: Tensor, dtype: str, target: Target) -> float:
     """What it adds that factors pass this gate, which QuantizedGraph then writes otherwise."""
     x = gate.inputs[0]
-    restoring = target.cost(Tensor("add", x.shape, x.dtype, (x,)), dtype) * _DEPTHWISE_OVER_ADD
-    if gate.op == "sigmoid":
-        return restoring
-    product = target.cost(Tensor("mul", x.shape, x.dtype, (x, x)), dtype)
-    return restoring + product * (gate.op == "hard_swish") - target.cost(gate, dtype)
+
+    def apart(op: str, *inputs: Tensor) -> float:
+        return target.cost(Tensor(op, x.shape, x.dtype, inputs), dtype)
+
+    opened = apart("add", x) * _DEPTHWISE_OVER_ADD + apart("mul", x, gate)
+    opened += apart("sigmoid", x) if gate.op == "sigmoid" else 0.0
+    closed = [gate] if gate.op == "hard_swish" else [gate, *gate.readers]
+    return opened - sum(target.cost(op, dtype) for op in closed)
 
 
 def cost(

@@ -55,6 +55,13 @@ def test_equalization_recovers_narrow_channels(activation, step, monkeypatch):
     assert not result.report.cpu_ops
 
 
+@pytest.mark.parametrize("activation", ["HardSwish", "Swish"])
+def test_xnnpack_keeps_a_gate_that_it_merges_while_accuracy_is_good(activation):
+    snr, result = unseen_snr(uneven(activation, np.geomspace(1, 1 / 6, 8).astype(np.float32)))
+    assert op_counts(result)["DEPTHWISE_CONV_2D"] == 1
+    assert snr > 25
+
+
 def test_equalization_rescues_per_tensor_weights():
     plain, _ = unseen_snr(uneven(), "apu", precision="uint8", effort="fast")
     better, result = unseen_snr(uneven(), "apu", precision="uint8")

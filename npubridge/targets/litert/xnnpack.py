@@ -25,6 +25,7 @@ _COST = Throughput(
     overhead=256,
     lanes=8,
     depthwise_slowdown=8,
+    merges_gates=True,
     slowdowns=(("int16", 50.0), ("float16", 3.0), ("float32", 3.0)),
 )
 
