@@ -51,8 +51,8 @@ def run(
         size = max(1, _STORED_BYTES // max(1, stored))
         for start in range(0, len(positions), size):
             between: dict[int, Values] = {index: {} for index in positions[start : start + size]}
-            for number, (block, file) in enumerate(one_ahead(_written, blocks)):
-                results = _results(block, file, given, feeds, between)
+            for number, (block, content, model) in enumerate(one_ahead(_written, blocks)):
+                results = _results(block, content, model, given, feeds, between)
                 for done, (index, values) in enumerate(results, 1):
                     kept = between[index] | values
                     between[index] = {t: kept[t] for t in block.live}
@@ -111,7 +111,7 @@ def _is_widened(x: Tensor) -> bool:
     return x.op == "requantize" and x.inputs[0].is_constant
 
 
-def _written(block: _Block) -> tuple[_Block, tuple[bytes, FileModel]]:
+def _written(block: _Block) -> tuple[_Block, bytes, FileModel]:
     copies = {t: replace(t, op="input", inputs=()) for t in block.reads}
     inputs = {f"in {index}": tensor for index, tensor in enumerate(copies.values())}
     if all(tensor.op == "input" for tensor in block.reads):
@@ -120,17 +120,17 @@ def _written(block: _Block) -> tuple[_Block, tuple[bytes, FileModel]]:
         copy_onto(tensor, copies)
     outputs = {f"out {index}": copies.get(t, t) for index, t in enumerate(block.gives)}
     model = without_overwrites(file_model(inputs, outputs))
-    return block, (write(model), model)
+    return block, write(model), model
 
 
 def _results(
     block: _Block,
-    file: tuple[bytes, FileModel],
+    content: bytes,
+    model: FileModel,
     given: Mapping[Tensor, str],
     feeds: Sequence[Feed],
     between: Mapping[int, Values],
 ) -> Iterator[tuple[int, Values]]:
-    content, model = file
     idle: SimpleQueue[Session] = SimpleQueue()
 
     def compute(index: int) -> tuple[int, Values]:

@@ -219,7 +219,7 @@ def _cut(peaks: Array, least: float, top: float, other_side: float, count: int) 
     ends = np.linspace(top, least, _CLIP_STEPS)
     counts, edges = np.histogram(peaks[peaks > least].astype(float), 4 * len(ends), (least, top))
     clipping = np.square(np.maximum((edges[1:] + edges[:-1]) / 2 - ends[:, None], 0)) @ counts
-    return float(ends[np.argmin(((ends + other_side) / 255) ** 2 / 12 + clipping / count)])
+    return float(ends[np.argmin(((ends + other_side) / _LEVELS) ** 2 / 12 + clipping / count)])
 
 
 def static_ranges(program: Program, useful: Mapping[Tensor, Interval]) -> dict[Tensor, Interval]:
